@@ -1,0 +1,178 @@
+"""The `yolo-detect` command."""
+
+import itertools
+import logging
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+from yolo_runtime import writers
+from yolo_runtime.commands import PATH, SETTINGS, provider_option, refusing, version_option
+from yolo_runtime.detections import CONF, IOU
+from yolo_runtime.detector import Detector
+from yolo_runtime.diagnosis import installed_version
+from yolo_runtime.errors import YoloError
+from yolo_runtime.files import protect_inputs
+from yolo_runtime.frames import Failure
+from yolo_runtime.inputs import LISTED, Source, list_sources
+from yolo_runtime.jobs import RECONNECT_SECONDS, Filter, Result, detect_sources
+from yolo_runtime.overlap import Behind
+
+EXAMPLES = """\b
+Examples:
+  yolo-detect model.onnx dog.jpg --draw out --json out.jsonl
+  yolo-detect model.onnx photos/ 'more/**/*.png' --classes person,car --coco results.json
+  yolo-detect model.onnx traffic.mp4 --draw out
+  yolo-detect model.onnx rtsp://camera.example/live --json -
+  yolo-detect model.onnx s3://bucket/photos --ray --parquet results/
+"""
+
+
+@dataclass
+class _Tally:
+    frames: int = 0
+    detections: int = 0
+    failures: int = 0
+    interrupted: bool = False
+
+
+@click.command(context_settings=SETTINGS, epilog=EXAMPLES)
+@click.argument("model", type=PATH)
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@click.option("--json", "json_path", type=PATH, help="Write JSON Lines, one per image or frame; - for stdout.")
+@click.option("--coco", type=PATH, help="Write COCO results JSON.")
+@click.option("--draw", type=PATH, metavar="DIR", help="Write annotated images and videos here.")
+@click.option("--conf", default=CONF, show_default=True, help="Keep scores above this.")
+@click.option("--iou", default=IOU, show_default=True, help="Drop boxes that overlap a better one by more than this.")
+@click.option("--classes", default="", metavar="A,B", help="Keep only these class names or ids.")
+@provider_option
+@click.option("--reconnect", default=RECONNECT_SECONDS, show_default=True, help="Seconds to wait for a lost stream.")
+@click.option("--ray", is_flag=True, help="Run on Ray Data, writing a new folder: --json DIR or --parquet DIR.")
+@click.option("--parquet", metavar="DIR", help="With --ray: write Parquet to this folder or bucket.")
+@version_option
+@refusing("cpu")
+def main(
+    model: Path,
+    inputs: tuple[str, ...],
+    json_path: Path | None,
+    coco: Path | None,
+    draw: Path | None,
+    classes: str,
+    provider: str | None,
+    reconnect: float,
+    ray: bool,
+    parquet: str | None,
+    **thresholds: float,
+) -> None:
+    """Find objects in images, folders, globs, video files, cameras (0, 1...) and stream URLs."""
+    keep = Filter(thresholds["conf"], thresholds["iou"], [name for name in classes.split(",") if name.strip()])
+    if ray or parquet:
+        if not ray or coco or draw or bool(json_path) == bool(parquet):
+            raise YoloError("--ray writes either --json DIR or --parquet DIR, and --parquet needs --ray")
+        _run_on_ray(model, inputs, keep, provider, parquet or str(json_path).replace(":/", "://", 1), bool(parquet))
+        return
+    detector, sources = Detector(model, provider), list_sources(inputs)
+    _check_outputs([path for path in (json_path, coco) if path], draw, model, sources)
+    began, tally = time.monotonic(), _Tally()
+
+    def open_writers(stack: ExitStack) -> list[writers.Writer]:
+        opened = [stack.enter_context(writers.json_lines(json_path))] if json_path else []
+        opened += [stack.enter_context(writers.coco_results(coco, detector.names, sources))] if coco else []
+        opened += [stack.enter_context(writers.drawings(draw))] if draw else []
+        return opened or [writers.summary]
+
+    with closing(detect_sources(detector, sources, keep, reconnect)) as results, _progress(sources) as advance:
+        _write_all(results, open_writers, advance, tally)
+    if tally.frames:
+        rate, failed = (
+            tally.frames / (time.monotonic() - began),
+            f"; {tally.failures} unreadable" * bool(tally.failures),
+        )
+        done = f"{tally.detections} detections in {tally.frames} frame{'s' * (tally.frames != 1)}"
+        click.echo(f"{done}, {rate:.1f} frames/s on {detector.provider}{failed}", err=True)
+    sys.exit(130 if tally.interrupted else 1 if tally.failures else 0)
+
+
+def _write_all(
+    results: Iterator[Result | Failure],
+    open_writers: Callable[[ExitStack], list[writers.Writer]],
+    advance: Callable[[], None],
+    tally: _Tally,
+) -> None:
+    """Outputs open at the first result. Writing has its own thread, where Ctrl-C cannot cut a record in two."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with ExitStack() as stack:
+        opened: list[writers.Writer] = []
+
+        def write(result: Result) -> None:
+            opened[:] = opened or open_writers(stack)
+            for writer in opened:
+                writer(result)
+
+        with closing(Behind(depth=4)) as behind:
+            try:
+                for result in results:
+                    if isinstance(result, Failure):
+                        tally.failures += 1
+                        click.echo(f"Error: {result.message}", err=True)
+                    else:
+                        behind.call(write, result)
+                        tally.frames += 1
+                        tally.detections += len(result.found)
+                    advance()
+            except KeyboardInterrupt:
+                tally.interrupted = True
+
+
+def _check_outputs(files: Sequence[Path], draw: Path | None, model: Path, sources: Sequence[Source]) -> None:
+    if draw and draw.is_file():
+        raise YoloError(f"{draw}: is a file; --draw takes a folder")
+    if len({path.resolve() for path in files}) < len(files):
+        raise YoloError(f"{files[0]}: --json and --coco would overwrite each other; give each its own file")
+    for path in files:  # `--json *.jpg` makes the first photo the output
+        if path.suffix.lower() in LISTED | {".onnx"}:
+            raise YoloError(f"{path}: this would put JSON in place of an image, video or model; name a .json or .jsonl")
+    drawn = (draw / source.name for source in sources) if draw else ()
+    protect_inputs(itertools.chain(files, drawn), itertools.chain([model], (Path(s.location) for s in sources)))
+
+
+@contextmanager
+def _progress(sources: Sequence[Source]) -> Iterator[Callable[[], None]]:
+    if not sys.stderr.isatty() or [source.kind for source in sources] == ["image"]:
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    counts = [_frame_count(source) for source in sources]
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
+        task = bar.add_task("detecting", total=None if None in counts else sum(filter(None, counts)))
+        yield lambda: bar.advance(task)
+
+
+def _frame_count(source: Source) -> int | None:
+    if source.kind != "video" or not installed_version("av"):
+        return 1 if source.kind == "image" else None
+    from yolo_runtime.video import frame_count
+
+    return frame_count(source)
+
+
+def _run_on_ray(
+    model: Path, inputs: Sequence[str], keep: Filter, provider: str | None, out: str, parquet: bool
+) -> None:
+    from yolo_runtime.distributed import detect_on_ray, write_results
+
+    logging.getLogger("ray.data").setLevel(logging.WARNING)
+    failures = write_results(detect_on_ray(model, inputs, keep, provider=provider), out, parquet=parquet)
+    for message in failures:
+        click.echo(f"Error: {message}", err=True)
+    click.echo(f"wrote {out}", err=True)
+    sys.exit(1 if failures else 0)

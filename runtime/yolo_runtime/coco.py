@@ -1,0 +1,18 @@
+"""How COCO's categories relate to the names that Darknet models carry."""
+
+from collections.abc import Sequence
+
+DARKNET_SPELLINGS = {"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "tvmonitor": "tv"}
+COCO_IDS = tuple(n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83))
+
+
+def canonical(name: str) -> str:
+    """A form under which `pottedplant` and `Potted plant`, or `sofa` and `couch`, are equal."""
+    squeezed = "".join(name.casefold().replace("_", " ").split())
+    return DARKNET_SPELLINGS.get(squeezed, squeezed)
+
+
+def category_ids(names: Sequence[str]) -> Sequence[int]:
+    """COCO's own ids for a model of its 80 classes; otherwise the class ids counted from 1."""
+    is_coco = len(names) == 80 and [canonical(names[n]) for n in (0, 3, 79)] == ["person", "motorcycle", "toothbrush"]
+    return COCO_IDS if is_coco else range(1, len(names) + 1)

@@ -1,0 +1,117 @@
+"""Detecting over files, folders, videos and streams, with decoding running ahead of inference."""
+
+import itertools
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from yolo_runtime.coco import canonical
+from yolo_runtime.detections import CONF, IOU, Detections
+from yolo_runtime.detector import Detector, check_thresholds
+from yolo_runtime.diagnosis import INSTALL
+from yolo_runtime.errors import YoloError
+from yolo_runtime.files import StrPath
+from yolo_runtime.frames import Failure, Frame
+from yolo_runtime.images import read_image
+from yolo_runtime.inputs import Source, list_sources
+from yolo_runtime.overlap import map_ahead, usable_cores
+
+RECONNECT_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Which detections to keep. `classes` holds names or ids; empty keeps all."""
+
+    conf: float = CONF
+    iou: float = IOU
+    classes: Sequence[str | int] = ()
+
+    def __post_init__(self) -> None:
+        check_thresholds(self.conf, self.iou)
+
+    def class_ids(self, names: Sequence[str]) -> list[int]:
+        known = {str(index): index for index in range(len(names))} | {canonical(n): i for i, n in enumerate(names)}
+        for wanted in self.classes:
+            if canonical(str(wanted)) not in known:
+                raise YoloError(f"classes: the model has no class {wanted!r}; use some of: {', '.join(names)}")
+        return [known[canonical(str(wanted))] for wanted in self.classes] or list(range(len(names)))
+
+
+@dataclass(frozen=True)
+class Result:
+    frame: Frame
+    found: Detections
+
+    def record(self) -> dict[str, Any]:
+        """One line of `yolo-detect --json`."""
+        return {"source": self.frame.source.label, "frame": self.frame.index, "detections": self.found.records()}
+
+
+def detect_all(
+    detector: Detector,
+    inputs: StrPath | Iterable[StrPath],
+    keep: Filter | None = None,
+    *,
+    reconnect: float = RECONNECT_SECONDS,
+) -> Generator[Result | Failure]:
+    """Yield a `Result` per frame in input order, and a `Failure` for each source that cannot be read."""
+    return detect_sources(detector, list_sources(inputs), keep or Filter(), reconnect)
+
+
+def detect_sources(
+    detector: Detector, sources: Iterable[Source], keep: Filter, reconnect: float
+) -> Generator[Result | Failure]:
+    class_ids, threads = keep.class_ids(detector.names), min(8, usable_cores())
+    for is_image, group in itertools.groupby(sources, lambda source: source.kind == "image"):
+        if is_image:
+            yield from _detect(detector, map_ahead(_read_image, group, threads, 2 * threads), keep, class_ids)
+            continue
+        for source in group:
+            try:
+                from yolo_runtime.video import read_video
+
+                frames, live = read_video(source, reconnect)
+            except ModuleNotFoundError:
+                yield Failure(source, f"{source.label}: not an image, and video needs av; {INSTALL.format('video')}")
+            except YoloError as error:
+                yield Failure(source, str(error))
+            else:
+                yield from _detect(detector, _until_failure(source, frames), keep, class_ids, live=live)
+
+
+def _read_image(source: Source) -> Frame | Failure:
+    try:
+        return Frame(source, 0, read_image(source.location))
+    except YoloError as error:
+        return Failure(source, str(error))
+
+
+def _until_failure(source: Source, frames: Generator[Frame]) -> Generator[Frame | Failure]:
+    try:
+        yield from frames
+    except YoloError as error:
+        yield Failure(source, str(error))
+
+
+def _detect(
+    detector: Detector, items: Generator[Frame | Failure], keep: Filter, class_ids: list[int], *, live: bool = False
+) -> Iterator[Result | Failure]:
+    waiting: deque[Frame | Failure] = deque()
+
+    def pixels() -> Iterator[Any]:
+        for item in items:
+            waiting.append(item)
+            if isinstance(item, Frame):
+                yield item.pixels[..., ::-1] if detector.bgr else item.pixels
+
+    with closing(items):
+        # A stream holds each answer until the next frame has started, which a live source cannot afford.
+        singly = (detector(frame, keep.conf, keep.iou) for frame in pixels())
+        for found in singly if live else detector.stream(pixels(), keep.conf, keep.iou):
+            while isinstance(item := waiting.popleft(), Failure):
+                yield item
+            yield Result(item, found.only(class_ids) if keep.classes else found)
+    yield from (item for item in waiting if isinstance(item, Failure))
