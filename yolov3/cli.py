@@ -1,0 +1,170 @@
+"""The `yolo-train` and `yolo-eval` commands. PyTorch is imported inside each, so that `--help` stays quick."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from yolo_runtime.commands import (
+    PATH,
+    SETTINGS,
+    choice,
+    parse_size,
+    print_table,
+    provider_option,
+    refusing,
+    version_option,
+)
+from yolo_runtime.detections import IOU
+from yolo_runtime.errors import YoloError
+from yolo_runtime.files import protect_inputs, write_text
+from yolov3.run_folder import RunFolder
+from yolov3.training.settings import CHOICES, Settings
+
+if TYPE_CHECKING:
+    from yolov3.training.loop import Progress
+
+images_option = click.option("--images", metavar="DIR", help="Find the images here, whatever paths the labels give.")
+names_option = click.option("--names", metavar="FILE", help="One class name per line, in the order of the class ids.")
+QUIET_SECONDS = 15  # between progress lines, where there is no terminal for a bar
+
+
+@click.command(context_settings=SETTINGS)
+@click.argument("data", required=False)
+@click.option("--model", metavar="NAME|CFG", help="yolov3, yolov3-tiny, yolov3-spp or a cfg.  [default: yolov3-tiny]")
+@click.option("--out", type=PATH, metavar="DIR", required=True, help="The run folder to make.")
+@click.option("--size", type=parse_size, metavar="N|WxH", help="The network's input.  [default: the cfg's]")
+@click.option("--epochs", type=int, help="Stop after this many passes over the data.")
+@click.option("--minutes", type=float, help="Finish within this time, with the schedule fitted to it.")
+@click.option("--weights", metavar="FILE", help="Start from .weights (whole or partial), .pth, .h5, a run or a name.")
+@click.option("--freeze", type=choice(*CHOICES["freeze"]), help="Keep these layers of --weights as they are.")
+@click.option("--resume", is_flag=True, help="Continue --out from its last checkpoint.")
+@click.option("--recipe", type=choice(*CHOICES["recipe"]), help="[default: default]")
+@click.option("--loss", type=choice(*CHOICES["loss"]), help="[default: the recipe's]")
+@click.option("--anchors", metavar="FILE|cfg|cluster", help="[default: cluster, or with --weights, theirs]")
+@names_option
+@images_option
+@click.option("--fit", type=choice(*CHOICES["fit"]), help="[default: the cfg's letter_box, else letterbox]")
+@click.option("--batch", type=int, help="Images per update, over all processes.  [default: the recipe's]")
+@click.option("--lr", type=float, help="The peak learning rate.  [default: the recipe's]")
+@click.option("--flip/--no-flip", default=None, help="Mirror half the images.  [default: flip]")
+@click.option("--seed", type=click.IntRange(0, 1 << 31), help="[default: 0]")
+@click.option("--device", type=choice(*CHOICES["device"]), help="[default: cuda when present]")
+@click.option("--workers", type=click.IntRange(0), help="Processes that augment.  [default: up to 8 on a GPU, else 0]")
+@click.option("--cache-mb", type=click.IntRange(0), help="Memory for decoded images.  [default: 2048]")
+@version_option
+@refusing("train")
+def train(out: Path, resume: bool, **options: Any) -> None:
+    """Train on DATA: a Darknet, keras-yolo3, Pascal VOC, COCO or YOLO dataset.
+
+    \b
+    Examples:
+      yolo-train cells/ --model yolov3-tiny --minutes 5 --out runs/cells
+      yolo-train obj.data --model yolov3 --weights darknet53.conv.74 --epochs 100 --out runs/obj
+      yolo-train --out runs/obj --resume
+      torchrun --nproc-per-node 4 --no-python yolo-train coco/ --model yolov3 --out runs/coco
+    """
+    began, given = time.monotonic(), {key: value for key, value in options.items() if value is not None}
+    if not resume and "data" not in given:
+        raise YoloError("DATA is missing; name a dataset, or pass --resume")
+    from yolov3.training import runs
+
+    if resume:
+        stored = runs.stored_settings(RunFolder(out))
+        asked = runs.with_full_paths(Settings(**asdict(stored) | given))
+        if changed := [key for key, value in asdict(asked).items() if value != getattr(stored, key)]:
+            raise YoloError(
+                f"{out}: --resume keeps the run's {changed[0]}; drop it, or start anew with --weights {out}"
+            )
+    steps = runs.resume(out, began=began) if resume else runs.train(Settings(**given), out, began=began)
+    try:
+        _follow(steps, out)
+    except KeyboardInterrupt:
+        started = RunFolder(out).settings.exists()
+        click.echo(f"stopped; continue with: yolo-train --out {out} --resume" if started else "stopped", err=True)
+        sys.exit(130)
+
+
+def _follow(steps: Iterator["Progress"], out: Path) -> None:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    console, leads = Console(stderr=True, markup=False, highlight=False), os.environ.get("RANK", "0") == "0"
+    columns = BarColumn(20), TextColumn("{task.description}")
+    best, last, printed = None, None, time.monotonic()
+    bar = Progress(*columns, console=console, transient=True, disable=not (console.is_terminal and leads))
+    task = bar.add_task("", total=1)
+    try:
+        for last in steps:
+            bar.start()
+            left = round(last.seconds * (1 - last.done) / last.done)
+            line = f"epoch {last.epoch:.1f}, {last.done:.0%}, {left // 60}:{left % 60:02} left"
+            line += "" if last.loss is None else f", loss {last.loss:.3f}"
+            bar.update(task, completed=last.done, description=line)
+            if last.scores:
+                best = last.scores if last.best else best
+                line += f", validation AP50 {100 * last.scores.ap50:.1f}, AP {100 * last.scores.ap:.1f}"
+            if last.scores or (leads and bar.disable and time.monotonic() - printed > QUIET_SECONDS):
+                console.print(line + " (best)" * last.best, soft_wrap=True)
+                printed = time.monotonic()
+    finally:
+        bar.live.stop()
+    if last and leads:
+        result = f", validation AP50 {100 * best.ap50:.1f}, AP {100 * best.ap:.1f}" if best else ""
+        click.echo(f"wrote {out}: {last.images:,} images in {last.seconds:.0f} s{result}")
+
+
+@click.command(context_settings=SETTINGS)
+@click.argument("model", type=PATH)
+@click.argument("data", type=PATH)
+@click.option("--split", metavar="NAME", help="train, val, test or all.  [default: val]")
+@click.option("--json", "json_path", type=PATH, help="Write the scores here, as fractions of 1.")
+@click.option("--plot", type=PATH, help="Write the precision-recall curves to this PNG.")
+@names_option
+@images_option
+@click.option("--conf", default=0.005, show_default=True, help="Score detections above this.")
+@click.option("--iou", default=IOU, show_default=True, help="The overlap at which NMS drops a box.")
+@provider_option
+@version_option
+@refusing("export")
+def evaluate(
+    model: Path,
+    data: Path,
+    json_path: Path | None,
+    plot: Path | None,
+    names: str | None,
+    images: str | None,
+    **how: Any,
+) -> None:
+    """Score MODEL, an ONNX file or a run folder, on DATA with COCO's metrics.
+
+    \b
+    Examples:
+      yolo-eval cells.onnx cells/ --split test --json scores.json --plot curves.png
+      yolo-eval runs/cells cells/
+    """
+    from yolov3 import evaluation
+    from yolov3.data.formats import load_dataset
+
+    dataset = load_dataset(data, images=images, names=names)
+    inputs = [model, *dataset.files, *(sample.path for sample in dataset.split("all"))]
+    protect_inputs([path for path in (json_path, plot) if path], inputs)
+    scores = evaluation.evaluate(model, dataset, **how)
+    rows = [(one.name, one.boxes, one.ap, one.ap50, one.ap75) for one in scores.classes]
+    rows.append(("all", sum(one.boxes for one in scores.classes), scores.ap, scores.ap50, scores.ap75))
+    print_table(
+        ("class", "boxes", "AP", "AP50", "AP75"), [(*row[:2], *(f"{100 * x:.1f}" for x in row[2:])) for row in rows]
+    )
+    click.echo(f"{scores.images} images; the best F1 is {scores.best_f1:.3f}, at --conf {scores.best_conf:.2f}")
+    if json_path:
+        write_text(json_path, json.dumps(asdict(scores), default=lambda array: array.round(4).tolist()) + "\n")
+    if plot:
+        from yolov3.plots import plot_precision_recall
+
+        plot_precision_recall(plot, scores)

@@ -1,0 +1,139 @@
+"""The three training recipes, as data for one loop."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from yolov3.cfg import Cfg
+from yolov3.sections import Section
+from yolov3.training.augment import Augmentation
+from yolov3.training.settings import Settings
+
+Schedule = Callable[[int, float], float]  # (step, share of the run done) to a factor on the learning rate
+
+
+@dataclass(frozen=True)
+class Stage:
+    until: float = 1.0  # the share of the run at which it ends
+    lr_factor: float = 1.0
+    freeze: str | None = None
+    cut_after: int | None = None  # epochs with no better validation loss before the rate is cut to a tenth
+    stop_after: int | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    loss: str
+    optimizer: str  # muon, adam or sgd
+    lr: float
+    decay: float
+    batch: int
+    schedule: Schedule
+    augmentation: Augmentation
+    epochs: int | None = None  # the length when the user gives none,
+    steps: int | None = None  # or the least number of updates
+    momentum: float = 0.9
+    subdivisions: int = 1
+    stages: tuple[Stage, ...] = (Stage(),)
+    average: bool = False  # validate and save a moving average of the weights
+    crops: bool = False  # train on windows sized to the objects, instead of whole inputs
+    random_sizes: bool = False
+
+
+def choose_recipe(settings: Settings, cfg: Cfg, *, gpu: bool) -> Recipe:
+    """The named recipe with the user's choices applied."""
+    if settings.recipe == "darknet":
+        recipe = _darknet(cfg)
+    else:
+        recipe = _keras(bool(settings.weights)) if settings.recipe == "keras" else _default(gpu)
+    return replace(
+        recipe,
+        loss=settings.loss or recipe.loss,
+        lr=settings.lr or recipe.lr,
+        batch=settings.batch or recipe.batch,
+        subdivisions=math.ceil((settings.batch or recipe.batch) * recipe.subdivisions / recipe.batch),
+        stages=tuple(replace(stage, freeze=settings.freeze or stage.freeze) for stage in recipe.stages),
+        augmentation=replace(recipe.augmentation, flip=settings.flip and recipe.augmentation.flip),
+    )
+
+
+def _default(gpu: bool) -> Recipe:
+    return Recipe(
+        loss="iou",
+        optimizer="muon",
+        lr=4e-3,
+        decay=0.05,
+        batch=32 if gpu else 8,
+        schedule=lambda step, done: min(1, (step + 1) / 30) * min(1, max(0.01, (1 - done) / 0.7)),
+        augmentation=Augmentation(scale=(0.7, 1.4), aspect=1.2, hue=0.03, saturation=1.5, exposure=1.4, mosaic=0.3),
+        epochs=100,
+        steps=2000,
+        average=True,
+        crops=True,
+    )
+
+
+def _keras(pretrained: bool) -> Recipe:
+    """Random layers gain nothing from freezing, so with no weights the first stage trains them all."""
+    return Recipe(
+        loss="darknet",
+        optimizer="adam",
+        lr=1e-3,
+        decay=1e-3,
+        batch=32,
+        schedule=lambda step, done: 1,
+        augmentation=Augmentation(scale=(0.25, 2), aspect=1.86, hue=0.1, saturation=1.5, exposure=1.5),
+        epochs=100,
+        stages=(
+            Stage(until=0.5, freeze="all-but-heads" if pretrained else None),
+            Stage(lr_factor=0.1, cut_after=3, stop_after=10),
+        ),
+    )
+
+
+def _darknet(cfg: Cfg) -> Recipe:
+    net, last_head = cfg.net, cfg.sections[cfg.head_indices[-1] + 1]
+    jitter = min(last_head.real("jitter", 0.2), 0.9)
+    return Recipe(
+        loss="darknet",
+        optimizer="adam" if net.flag("adam") else "sgd",
+        lr=net.real("learning_rate", 0.001),
+        momentum=net.real("momentum", 0.9),
+        decay=net.real("decay", 0.0001),
+        batch=net.integer("batch", 1),
+        subdivisions=net.integer("subdivisions", 1),
+        schedule=darknet_schedule(net),
+        augmentation=Augmentation(
+            scale=(1 / (1 + jitter), 1 / (1 - jitter)),
+            aspect=(1 + jitter) / (1 - jitter),
+            hue=net.real("hue", 0),
+            saturation=net.real("saturation", 1),
+            exposure=net.real("exposure", 1),
+            flip=net.real("flip", 1) != 0,
+            mosaic=0.5 * net.flag("mosaic"),
+        ),
+        steps=net.integer("max_batches", 6000, most=1 << 31),
+        random_sizes=last_head.flag("random"),
+    )
+
+
+def darknet_schedule(net: Section) -> Schedule:
+    """The cfg's burn-in and policy, which count updates whatever the length of the run."""
+    burn_in, power, name = (
+        net.integer("burn_in", 0, least=0),
+        net.real("power", 4),
+        net.values.get("policy", "constant"),
+    )
+    policies: dict[str, Callable[[int], float]] = {
+        "constant": lambda _: 1,
+        "steps": lambda n: math.prod(
+            s for at, s in zip(net.integers("steps"), net.reals("scales"), strict=False) if n >= at
+        ),
+        "step": lambda n: net.real("scale", 1) ** (n // net.integer("step", 1)),
+        "exp": lambda n: net.real("gamma", 1) ** n,
+        "poly": lambda n: max(0, 1 - n / net.integer("max_batches", most=1 << 31)) ** power,
+    }
+    if name not in policies:
+        raise net.error("policy", f"policy={name} is not supported; use {', '.join(policies)}, or another --recipe")
+    policies[name](1)  # a missing key is refused now, not after the burn-in
+    return lambda step, _: ((step + 1) / burn_in) ** power if step + 1 < burn_in else policies[name](step + 1)
