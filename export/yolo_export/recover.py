@@ -1,0 +1,32 @@
+"""Reading the network back out of an exported file, so that other runtimes can be given the same one."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from yolo_export.graphs import array_of, inputs_of
+from yolo_runtime.metadata import read_info
+from yolov3.cfg import parse_cfg
+from yolov3.model import Model
+from yolov3.network import Darknet
+
+
+def recover_model(path: Path) -> Model:
+    """Batch norm stays folded, and fp16 or int8 weights keep their rounding."""
+    info, weights = read_info(path), ir.load(path).graph.initializers
+    cfg = parse_cfg(info.cfg, str(path))
+    cfg = cfg.with_layers({index: {"batch_normalize": 0} for index in cfg.convolutions})
+    network = Darknet(cfg).eval()
+    for index, block in network.blocks.items():
+        if f"network/layer{index}.kernel" in weights:  # a layer that no head reads was never exported
+            block.load([_floats(weights[f"network/layer{index}.{part}"]) for part in ("bias", "kernel")])
+    return Model(cfg, network, info.names, (path,))
+
+
+def _floats(value: ir.Value) -> torch.Tensor:
+    array, reader = array_of(value).astype(np.float32), value.consumers()[0]
+    return torch.from_numpy(
+        (array.T * array_of(inputs_of(reader)[1])).T if reader.op_type == "DequantizeLinear" else array
+    )
