@@ -1,0 +1,1 @@
+"""Timing an exported file beside its peers, frame to boxes."""

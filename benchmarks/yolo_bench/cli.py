@@ -1,0 +1,111 @@
+"""The `yolo-bench` command."""
+
+import json
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from yolo_bench import report
+from yolo_bench.cases import Case, Plan, benchmark
+from yolo_bench.doctor import examine
+from yolo_runtime.commands import PATH, SETTINGS, choice, parse_size, provider_option, refusing, version_option
+from yolo_runtime.detections import CONF
+from yolo_runtime.diagnosis import GPU_ONLY, installed_version, problem
+from yolo_runtime.errors import YoloError
+from yolo_runtime.files import protect_inputs, write_text
+from yolo_runtime.metadata import read_info
+from yolo_runtime.providers import choose_provider, require_provider
+
+SEEDED = ("yolov3-tiny", "yolov3", "yolov3-spp")
+
+
+@click.command(context_settings=SETTINGS)
+@click.argument("model", type=PATH, required=False)
+@provider_option
+@click.option("--batch", "batches", type=click.IntRange(1, 256), multiple=True, default=[1], help="Repeat to sweep.")
+@click.option(
+    "--frame",
+    "frames",
+    type=parse_size,
+    metavar="WxH",
+    multiple=True,
+    default=["1280x720"],
+    help="Repeat to sweep.  [default: 1280x720]",
+)
+@click.option("--image", type=PATH, help="Time this photo, resized to each frame size.  [default: generated frames]")
+@click.option("--conf", default=CONF, show_default=True)
+@click.option("--seconds", type=click.FloatRange(0.001, 600), default=2.0, show_default=True, help="To time each row.")
+@click.option("--quick", is_flag=True, help="Leave out start-up, memory, and the peers at our reduced shape.")
+@click.option("--profile", is_flag=True, help="On the CPU, also time each stage alone.")
+@click.option("--json", "json_path", type=PATH, help="Write every figure, the hardware and the versions here.")
+@click.option("--plot", type=PATH, help="Write a bar chart to this PNG.")
+@click.option("--seeded", type=choice(*SEEDED), multiple=True, help="With no MODEL.  [default: yolov3-tiny and yolov3]")
+@click.option(
+    "--size", type=parse_size, metavar="N|WxH", multiple=True, help="With no MODEL; repeat to sweep.  [default: 416]"
+)
+@click.option("--classes", type=click.IntRange(1, 10_000), help="With no MODEL.  [default: 80]")
+@click.option(
+    "--precision", type=choice("fp32", "fp16", "int8"), help="With no MODEL.  [default: fp16 on a GPU, else fp32]"
+)
+@click.option("--doctor", is_flag=True, help="Say which providers work here, and how to fix the others.")
+@version_option
+@refusing("export")
+def main(
+    model: Path | None, provider: str | None, json_path: Path | None, plot: Path | None, doctor: bool, **options: Any
+) -> None:
+    """Time frame to boxes beside the peers that are installed. With no MODEL, seeded networks are exported first.
+
+    \b
+    Examples:
+      yolo-bench birds.onnx --image birds.jpg --json bench.json
+      yolo-bench --provider cuda --batch 1 --batch 32
+      yolo-bench --seeded yolov3-tiny --size 320 --size 608 --profile --plot bench.png
+      yolo-bench --doctor
+    """
+    if doctor:
+        _doctor(provider)
+        return
+    seeding = {key: options.pop(key) for key in ("seeded", "size", "classes", "precision")}
+    if model and (given := [key for key, value in seeding.items() if value]):
+        raise YoloError(f"--{given[0]} describes a seeded network, and {model} is already exported; drop either")
+    protect_inputs(filter(None, (json_path, plot)), filter(None, (model, options["image"])))
+    if model:
+        provider = choose_provider(provider, read_info(model))
+    else:
+        provider = require_provider(provider or ("cpu" if problem("cuda") else "cuda"))
+    plan, cases = Plan(provider, **options), []
+    for case in benchmark(model, model.name, plan) if model else _seeded_cases(plan, **seeding):
+        report.print_case(case)
+        cases.append(case)
+    if json_path:
+        write_text(json_path, json.dumps(report.record(cases), indent=1) + "\n")
+    if plot:
+        report.plot(plot, cases)
+
+
+def _seeded_cases(
+    plan: Plan, seeded: Sequence[str], size: Sequence[tuple[int, int]], classes: int | None, precision: str | None
+) -> Iterator[Case]:
+    from yolo_bench.seeded_files import export_seeded
+
+    precision = precision or ("fp16" if plan.provider in ("cuda", "tensorrt") else "fp32")
+    for name in seeded or SEEDED[:2]:
+        for width, height in size or [(416, 416)]:
+            with tempfile.TemporaryDirectory() as folder:
+                path = export_seeded(Path(folder), name, (width, height), classes or 80, precision, plan.provider)
+                yield from benchmark(
+                    path, f"{name} {width}x{height}" + (f", {classes} classes" if classes else ""), plan
+                )
+
+
+def _doctor(needed: str | None) -> None:
+    findings = examine()
+    for provider, fault in findings.items():
+        click.echo(f"{provider}: {f'does not work: {fault}' if fault else 'works'}")
+    if installed_version("onnxruntime") and installed_version("onnxruntime-gpu"):
+        click.echo(f"onnxruntime and onnxruntime-gpu are both installed, and overwrite each other; run: {GPU_ONLY}")
+    sys.exit(1 if findings[needed or "cpu"] else 0)

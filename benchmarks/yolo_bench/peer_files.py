@@ -1,0 +1,101 @@
+"""Writing the same network in the forms that the peers load."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from yolo_bench import host
+from yolo_bench.setup import Head, Setup
+from yolo_export import rewrites
+from yolo_export.graphs import forget_the_trace, nodes_of, tidy
+from yolo_export.quantise import hidden_convolutions
+from yolo_export.recover import recover_model
+from yolo_export.trace import trace_network
+from yolo_runtime.images import Pixels
+from yolo_runtime.openvino import import_openvino
+from yolov3.weights import write_weights
+
+
+class PeerFiles:
+    def __init__(self, path: Path, folder: Path) -> None:
+        self.model, self.folder = recover_model(path), folder
+        self._traced: ir.Graph | None = None
+        (folder / "model.cfg").write_text(str(self.model.cfg), encoding="utf-8")
+        write_weights(folder / "model.weights", self.model.network)
+
+    def setup(self, ours: Setup, shape: tuple[int, int]) -> Setup:
+        fit, cfg = self.model.fit, self.model.cfg
+        heads = tuple(Head(head.stride, head.anchors, head.scale_x_y, head.new_coords) for head in cfg.heads)
+        described = replace(ours, folder=self.folder, shape=shape, heads=heads, names=tuple(self.model.names))
+        return replace(described, letterbox=fit.letterbox, fill=fit.fill, grey=fit.grey)
+
+    def write(self, peer: str, setup: Setup, calibration: Sequence[Pixels]) -> None:
+        """Write what this peer needs at the setup's shape."""
+        if peer == "OpenCV DNN":
+            # Its [yolo] layer would otherwise zero scores under 0.2 and run an NMS of its own.
+            cfg = self.model.cfg.with_layers(
+                {n: {"thresh": 0, "nms_threshold": 0} for n in self.model.cfg.head_indices}
+            )
+            setup.file("opencv", ".cfg").write_text(str(cfg), encoding="utf-8")
+        elif peer.startswith(("onnxruntime", "OpenVINO")):
+            graph = self._plain(setup)
+            if peer.endswith("int8"):
+                inputs = [host.blob(setup, [frame] * setup.batch) for frame in calibration]
+                (_nncf if "NNCF" in peer else _stock_int8)(setup, graph, inputs)
+
+    def _plain(self, setup: Setup) -> ir.Graph:
+        """The traced network with batch norm folded and a fixed shape, as export scripts usually make it."""
+        if self._traced is None:
+            self._traced = trace_network(self.model)
+        graph = self._traced.clone()
+        rewrites.pad_inside_pool(graph)
+        if setup.precision == "fp16" and setup.on_gpu:
+            rewrites.to_half(graph)
+        model = tidy(graph)
+        forget_the_trace(graph)
+        graph.inputs[0].shape = ir.Shape([setup.batch, self.model.cfg.channels, *setup.shape])
+        for output, head in zip(graph.outputs, self.model.cfg.heads, strict=True):
+            grid = (side // stride for side, stride in zip(setup.shape, head.stride, strict=True))
+            output.shape = ir.Shape([setup.batch, *grid, head.channels])
+        if not setup.file("plain").exists():
+            ir.save(model, setup.file("plain"))
+        return graph
+
+
+def _stock_int8(setup: Setup, graph: ir.Graph, inputs: Sequence[Any]) -> None:
+    """onnxruntime's quantiser at its best: unsigned activations, per-channel weights and float heads."""
+    from onnxruntime import quantization
+
+    feeds = iter([{"pixels": pixels} for pixels in inputs])
+    reader = type("Reader", (), {"get_next": lambda _: next(feeds, None)})()
+    heads = {conv.name for conv in nodes_of(graph, "Conv")} - set(hidden_convolutions(graph))
+    logging.disable(logging.WARNING)
+    try:
+        quantization.quantize_static(
+            setup.file("plain"),
+            setup.file("ort-int8"),
+            reader,
+            per_channel=True,
+            activation_type=quantization.QuantType.QUInt8,
+            weight_type=quantization.QuantType.QInt8,
+            nodes_to_exclude=list(heads),
+        )
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _nncf(setup: Setup, graph: ir.Graph, inputs: Sequence[Any]) -> None:
+    openvino = import_openvino()
+    os.environ.setdefault("NNCF_CI", "1")  # NNCF's switch for not sending usage events
+    import nncf
+
+    nncf.disable_logging()
+    model = nncf.quantize(
+        openvino.Core().read_model(setup.file("plain")), nncf.Dataset(inputs), subset_size=len(inputs)
+    )
+    openvino.save_model(model, setup.file("nncf", ".xml"), compress_to_fp16=False)

@@ -1,0 +1,26 @@
+"""Exporting seeded architectures, for when no model is given."""
+
+from pathlib import Path
+
+from PIL import Image
+
+from yolo_export.export import export_onnx
+from yolo_export.options import ExportOptions
+from yolov3.architectures import architecture
+from yolov3.seeded import seeded_model
+from yolov3.shapes import draw_shapes
+from yolov3.sources import with_size
+
+CALIBRATION_IMAGES = 18
+
+
+def export_seeded(folder: Path, name: str, size: tuple[int, int], classes: int, precision: str, provider: str) -> Path:
+    """Seeded weights have no accuracy to lose, so int8 gets every layer, as trained models of these shapes do."""
+    model = seeded_model(with_size(architecture(name, classes), size).with_net(letter_box=1))
+    images = folder / "calibration" if precision == "int8" else None
+    if images:
+        images.mkdir(exist_ok=True)
+        for seed in range(CALIBRATION_IMAGES):
+            Image.fromarray(draw_shapes(100 + seed, *size)[0]).save(images / f"{seed}.png")
+    options = ExportOptions(precision, "cpu" if provider == "openvino" else provider, calibrate=images, max_drop=100)
+    return export_onnx(model, folder / f"{name}.onnx", options).path
