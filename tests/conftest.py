@@ -1,0 +1,92 @@
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+from filelock import FileLock
+from hypothesis import settings
+
+from support import NAMES, SMALL, small_cfg, trained_files
+from yolo_export.export import export_onnx
+from yolo_export.options import ExportOptions
+from yolov3.seeded import seeded_model
+from yolov3.shapes import write_shapes
+from yolov3.sources import load_model
+from yolov3.training.runs import train
+from yolov3.training.settings import Settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory):
+    """Make a file or folder once for all workers: `once(name, make)` calls `make(path)` and returns the path."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def made(name, make):
+        with FileLock(root / f"{name}.lock"):
+            if not (root / name).exists():
+                make(root / name)
+        return root / name
+
+    return made
+
+
+@pytest.fixture(scope="session")
+def small():
+    return replace(seeded_model(small_cfg()), names=NAMES)
+
+
+@pytest.fixture(scope="session")
+def exported(once, small):
+    """The small seeded model, exported with these options."""
+
+    def export(**options):
+        options = {"target": "cpu"} | options
+        name = "-".join(["small", *map(str, options.values())]) + ".onnx"
+        return once(name, lambda path: export_onnx(small, path, ExportOptions(**options)))
+
+    return export
+
+
+@pytest.fixture(scope="session")
+def small_onnx(exported):
+    return exported()
+
+
+@pytest.fixture(scope="session")
+def trained_onnx(once):
+    def export(name):
+        cfg, weights = trained_files(name)
+        names = cfg.with_name("coco.names") if "fastest" in name else None
+        options = ExportOptions(target="cpu")
+        return once(f"{name}.onnx", lambda path: export_onnx(load_model(cfg, weights, names=names), path, options))
+
+    return export
+
+
+@pytest.fixture(scope="session")
+def shapes(once):
+    return once("shapes", lambda path: write_shapes(path, train=96, val=24, width=128, height=96))
+
+
+@pytest.fixture(scope="session")
+def small_cfg_file(once):
+    return once("small.cfg", lambda path: path.write_text(SMALL))
+
+
+@pytest.fixture(scope="session")
+def shapes_run(once, shapes, small_cfg_file):
+    """The small network, really trained on the shapes."""
+    chosen = Settings(str(shapes), str(small_cfg_file), epochs=40, batch=8, device="cpu")
+    return once("shapes-run", lambda path: list(train(chosen, path)))
+
+
+@pytest.fixture(scope="session")
+def shapes_onnx(once, shapes_run):
+    return once("shapes.onnx", lambda path: export_onnx(load_model(shapes_run), path, ExportOptions(target="cpu")))

@@ -1,0 +1,110 @@
+"""What the tests share: small networks, outside data, and references that use none of the product's arithmetic."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from yolov3.cfg import parse_cfg
+from yolov3.shapes import draw_shapes
+
+ROOT = Path(__file__).parents[1]
+DATA = Path(os.environ.get("YOLO_TEST_DATA", ROOT.parent / "shared" / "data"))
+needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the outside models and images are not here")
+TRAINED = ("yolo-fastest-1.1-xl", "yolo-fastest-1.1", "person-grey", "yoloface-500k-v2")
+NAMES = ("circle", "square", "triangle")
+
+
+def conv(filters, size=3, stride=1, activation="leaky", extra="batch_normalize=1"):
+    return (
+        f"[convolutional]\nfilters={filters}\nsize={size}\nstride={stride}\npad=1\nactivation={activation}\n{extra}\n"
+    )
+
+
+def head(mask, classes=3, extra="", activation="linear"):
+    anchors = "anchors=10,10, 16,16, 22,22, 30,30, 40,40, 56,56\nnum=6"
+    return (
+        conv(3 * (5 + classes), 1, 1, activation, "") + f"[yolo]\nmask={mask}\n{anchors}\nclasses={classes}\n{extra}\n"
+    )
+
+
+def net(width=96, height=96, extra="channels=3"):
+    return f"[net]\nwidth={width}\nheight={height}\n{extra}\n"
+
+
+POOL = "[maxpool]\nsize=2\nstride=2\n"
+# A miniature of yolov3-tiny with a residual block: strides 16 and 8.
+SMALL = "".join(
+    [
+        *(net(), conv(8), POOL, conv(16), POOL, conv(32, 3, 2), conv(16, 1), conv(32)),
+        *(
+            "[shortcut]\nfrom=-3\nactivation=linear\n",
+            conv(32, 3, 2),
+            "[maxpool]\nsize=2\nstride=1\n",
+            conv(32),
+            head("3,4,5"),
+        ),
+        *(
+            "[route]\nlayers=-3\n",
+            conv(16, 1),
+            "[upsample]\nstride=2\n",
+            "[route]\nlayers=-1,7\n",
+            conv(32),
+            head("0,1,2"),
+        ),
+    ]
+)
+
+
+def small_cfg(letterbox=True):
+    return parse_cfg(SMALL, "small.cfg").with_net(letter_box=letterbox)
+
+
+def frame(seed=0, width=160, height=120):
+    return draw_shapes(seed, width, height)[0]
+
+
+def trained_files(name):
+    return DATA / "models" / f"{name}.cfg", DATA / "models" / f"{name}.weights"
+
+
+def run(command, *arguments, **options):
+    """Run an installed command as a user would."""
+    program = Path(sys.executable).with_name(command)
+    return subprocess.run([program, *map(str, arguments)], capture_output=True, text=True, check=False, **options)
+
+
+def invoke(command, *arguments):
+    """Run a command in this process, which saves importing PyTorch again."""
+    from click.testing import CliRunner
+
+    return CliRunner().invoke(command, list(map(str, arguments)), catch_exceptions=False)
+
+
+def overlap(a, b):
+    shared = max(0, min(a[2], b[2]) - max(a[0], b[0])) * max(0, min(a[3], b[3]) - max(a[1], b[1]))
+    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
+    return shared / union if union else 0
+
+
+def plain_nms(boxes, scores, conf, iou, limit=300):
+    """The textbook loop. Returns (row, class id) pairs, best first."""
+    boxes, kept = np.asarray(boxes).tolist(), []
+    scores = np.asarray(scores)
+    for row, class_id in sorted(np.argwhere(scores > np.float32(conf)).tolist(), key=lambda pair: -scores[tuple(pair)]):
+        if len(kept) < limit and all(c != class_id or overlap(boxes[r], boxes[row]) <= iou for r, c in kept):
+            kept.append((row, class_id))
+    return kept
+
+
+def assert_same(found, expected, px=0.05, score=1e-4):
+    """Near ties may come in either order."""
+    assert len(found) == len(expected)
+    assert (np.diff(found.scores) <= 0).all()
+    close = np.abs(found.boxes[:, None] - expected.boxes).max(2, initial=0) <= px
+    close &= np.abs(found.scores[:, None] - expected.scores) <= score
+    close &= found.class_ids[:, None] == expected.class_ids
+    assert close.any(0).all() and close.any(1).all()

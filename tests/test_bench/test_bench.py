@@ -1,0 +1,51 @@
+"""The benchmark's method and record. No test judges a time."""
+
+import json
+
+import pytest
+
+from support import invoke
+from yolo_bench import timing
+from yolo_bench.cli import main
+from yolo_runtime import diagnosis
+
+
+def test_every_peer_finds_our_boxes_and_the_ratio_is_the_smallest(small_onnx, tmp_path):
+    outputs = "--json", tmp_path / "a.json", "--plot", tmp_path / "a.png"
+    done = invoke(main, small_onnx, "--provider", "cpu", "--seconds", 0.01, "--batch", 2, "--profile", *outputs)
+    record = json.loads((tmp_path / "a.json").read_text())
+    wide, square = record["cases"]
+    peers = ["PyTorch eager", "onnxruntime", "OpenCV DNN", "OpenVINO"]
+    assert [(row["name"], row["input"]) for row in wide["rows"]] == [
+        ("yolov3-deploy", "96x64"),
+        *((name, shape) for shape in ("96x96", "96x64") for name in peers),
+    ]
+    assert wide["boxes_checked"] >= 20 and {row["same_boxes"] for row in wide["rows"]} == {1}
+    assert all(row["startup_s"] > 0 and row["peak_mb"] > 0 for row in square["rows"])
+    ratios = [min(row["p50_ms"] for row in case["rows"][1:5]) / case["rows"][0]["p50_ms"] for case in (wide, square)]
+    assert record["ratio_to_fastest_peer"] == pytest.approx(min(ratios), abs=1e-3)
+    assert {"fit_ms", "network_ms", "decode_and_nms_ms"} < wide["stages"].keys()
+    assert record["versions"]["onnxruntime"] and record["hardware"]["cores"]
+    assert "fastest peer" in done.stdout and (tmp_path / "a.png").exists()
+
+
+def test_seeded_int8_runs_beside_the_int8_peers(tmp_path):
+    options = "--seeded", "yolov3-tiny", "--size", 96, "--classes", 2, "--precision", "int8", "--frame", "720x720"
+    invoke(main, *options, "--provider", "cpu", "--quick", "--seconds", 0.01, "--json", tmp_path / "a.json")
+    (case,) = json.loads((tmp_path / "a.json").read_text())["cases"]
+    assert [row["name"] for row in case["rows"]] == ["yolov3-deploy", "onnxruntime int8", "OpenVINO NNCF int8"], case[
+        "skipped"
+    ]
+
+
+def test_rounds_are_interleaved_after_a_warm_up():
+    order = []
+    times = timing.interleaved({name: lambda name=name: order.append(name) for name in "ab"}, seconds=0)
+    assert "".join(order) == "a" * timing.WARM_UP_CALLS + "b" * timing.WARM_UP_CALLS + "aabb" * timing.ROUNDS
+    assert len(times["a"]) == timing.ROUNDS
+
+
+def test_the_doctor_agrees_with_the_provider_errors():
+    done = invoke(main, "--doctor")
+    assert "cpu: works" in done.stdout and "openvino: works" in done.stdout and done.exit_code == 0
+    assert (diagnosis.problem("cuda") or "cuda: works") in done.stdout

@@ -1,0 +1,77 @@
+"""The examples and the README's snippets, run as written."""
+
+import functools
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from support import ROOT, assert_same, frame
+from yolo_runtime import Detections, Detector
+from yolov3.sources import load_model, save_darknet
+
+WEB = ROOT / "examples/web"
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+
+
+@pytest.mark.parametrize("example", ["opencv_app.py", "bare_session.py"])
+def test_python_examples_print_the_detectors_answer(shapes_onnx, tmp_path, example):
+    Image.fromarray(frame(3)).save(tmp_path / "a.png")
+    printed = subprocess.check_output(
+        [sys.executable, ROOT / "examples" / example, shapes_onnx, "a.png"], cwd=tmp_path, text=True
+    )
+    found = Detector(shapes_onnx)(frame(3))
+    rows = zip(found.names, found.scores, found.boxes.round().astype(int), strict=True)
+    assert printed.splitlines() == [f"{name} {score:.2f} {' '.join(map(str, box))}" for name, score, box in rows] != []
+
+
+@pytest.mark.skipif(
+    not (CHROMIUM and (WEB / "node_modules").is_dir()), reason="needs chromium, and npm install in examples/web"
+)
+def test_the_web_page_gives_pythons_answer(shapes_onnx, tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    handler = functools.partial(SimpleHTTPRequestHandler, directory=WEB)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, sync_playwright() as playwright:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server", "--disable-quic"]
+        page = playwright.chromium.launch(executable_path=CHROMIUM, args=offline).new_page()
+        for picture in (frame(3), frame(4, 900, 600)):  # both ways of resizing
+            Image.fromarray(picture).save(tmp_path / "a.png")
+            page.goto(f"http://127.0.0.1:{server.server_port}")
+            page.set_input_files("#model", shapes_onnx)
+            page.set_input_files("#photo", tmp_path / "a.png")
+            page.wait_for_function("/found|Failed/.test(document.getElementById('status').textContent)")
+            rows = [json.loads(line) for line in page.text_content("#found").splitlines()]
+            assert rows, page.text_content("#status")
+            arrays = (np.array([row[key] for row in rows]) for key in ("box", "score", "class_id"))
+            assert_same(Detections(*arrays, []), Detector(shapes_onnx, "cpu")(picture))
+        server.shutdown()
+
+
+def test_the_readmes_snippets_run(shapes_run, shapes, tmp_path):
+    """Its birds are shapes here, and its long runs are cut short. Installing is tested in test_packaging."""
+    save_darknet(load_model(shapes_run), tmp_path / "birds")
+    Image.fromarray(frame(3)).save(tmp_path / "photo.jpg")
+    (tmp_path / "labelled").symlink_to(shapes)
+    blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    blocks = [(kind, code) for kind, code in blocks if "pip install" not in code and "make " not in code]
+    assert len(blocks) == 3
+    variables = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for kind, code in blocks:
+        code = code.replace("--minutes 5", "--epochs 1 --size 64").replace(
+            "yolo-bench ", "yolo-bench --quick --seconds 0.01 "
+        )
+        command = ["sh", "-ec", code] if kind == "sh" else [sys.executable, "-c", code]
+        done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr
+    assert (tmp_path / "out/photo.jpg").exists()

@@ -1,0 +1,75 @@
+import io
+import struct
+import zlib
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from support import DATA, frame, needs_data
+from yolo_runtime import Detections, YoloError
+from yolo_runtime.draw import draw
+from yolo_runtime.images import as_pixels, image_size, read_image
+
+PICTURE = frame(0, 60, 40)
+# How a camera stores an upright picture under each EXIF orientation.
+STORED = [PICTURE, PICTURE[:, ::-1], PICTURE[::-1, ::-1], PICTURE[::-1], PICTURE.swapaxes(0, 1), np.rot90(PICTURE)]
+STORED += [PICTURE[::-1, ::-1].swapaxes(0, 1), np.rot90(PICTURE, -1)]
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_exif_orientation_comes_upright_whatever_the_extension(tmp_path, orientation, kind):
+    exif, path = Image.Exif(), tmp_path / "фото 1.JPG"
+    exif[274] = orientation
+    Image.fromarray(STORED[orientation - 1]).save(path, kind, exif=exif, lossless=True)
+    assert image_size(path) == (60, 40)
+    assert (read_image(path) == PICTURE).all()
+    with Image.open(path) as image:
+        assert (as_pixels(image) == PICTURE).all()
+
+
+def test_other_modes_give_the_clean_files_pixels(tmp_path):
+    image, grey = Image.fromarray(PICTURE), PICTURE[..., 1]
+    for name, saved, expected in [
+        ("cmyk.tif", image.convert("CMYK"), PICTURE),
+        ("alpha.png", image.convert("RGBA"), PICTURE),
+        ("palette.png", image.quantize(), np.asarray(image.quantize().convert("RGB"))),
+        ("grey.png", Image.fromarray(grey), np.dstack([grey] * 3)),
+        ("deep.png", Image.fromarray(grey.astype(np.uint16) * 257), np.dstack([grey] * 3)),
+        ("clear.png", Image.new("RGBA", (2, 2)), np.full((2, 2, 3), 255)),
+    ]:
+        saved.save(tmp_path / name)
+        assert (read_image(tmp_path / name) == expected).all(), name
+
+
+@needs_data
+def test_real_odd_images_match_opencvs_reading():
+    for path in (DATA / "odd-images").iterdir():
+        ours, theirs = read_image(path), cv2.imread(str(path))[..., ::-1]
+        with Image.open(path) as image:
+            opaque = np.asarray(image.convert("RGBA"))[..., 3] == 255 if image.has_transparency_data else ...
+        assert np.abs(ours.astype(int) - theirs)[opaque].mean() < 1.5, path.name
+
+
+def test_damaged_and_huge_images_are_refused(tmp_path):
+    whole = io.BytesIO()
+    Image.fromarray(PICTURE).save(whole, "PNG")
+    header = b"IHDR" + struct.pack(">2I5B", 60_000, 60_000, 8, 2, 0, 0, 0)
+    huge = whole.getvalue()[:12] + header + struct.pack(">I", zlib.crc32(header)) + whole.getvalue()[33:]
+    for content, message in [
+        (whole.getvalue()[:500], "cannot be read"),
+        (b"%!PS-Adobe-3.0", "not an image"),
+        (huge, "over the limit"),
+    ]:
+        (tmp_path / "a.png").write_bytes(content)
+        with pytest.raises(YoloError, match=message):
+            read_image(tmp_path / "a.png")
+
+
+@pytest.mark.parametrize(("side", "least_height"), [(100, 11), (4000, 90)])
+def test_labels_scale_with_the_image_and_stay_inside_it(side, least_height):
+    found = Detections(np.float32([[side - 5, 0, side, 5]]), np.float32([0.9]), np.array([0]), ["été"])
+    rows, columns = np.asarray(draw(np.zeros((side, side, 3), np.uint8), found)).any(2).nonzero()
+    assert np.ptp(rows) >= least_height and np.ptp(columns) >= 3 * least_height
