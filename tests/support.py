@@ -57,6 +57,25 @@ SMALL = "".join(
         ),
     ]
 )
+EVERY_KIND = net(64, 48, "channels=1\nletter_box=1\nletter_box_fill=0") + "".join(
+    [
+        *(conv(8, 3, 2, "mish"), conv(8, 3, 1, "swish", "groups=4\ndilation=2"), conv(12, 3, 1, "relu6")),
+        *(
+            "[shortcut]\nfrom=-2\nactivation=leaky\n",
+            conv(6, 5, 1, "relu", "stride_x=2"),
+            "[maxpool]\nsize=3\nstride=2\n",
+        ),
+        *(
+            "[maxpool]\nsize=2\nstride=1\npad_with_zeros=1\n",
+            "[upsample]\nstride=2\nscale=0.5\n",
+            "[dropout]\n",
+            "[avgpool]\n",
+        ),
+        *(conv(6, 1, 1, "logistic", ""), "[scale_channels]\nfrom=-3\n", "[route]\nlayers=-1,4\ngroups=2\ngroup_id=1\n"),
+        *(conv(8, activation="linear"), "[maxpool]\nsize=2\nstride=1\npad_with_zeros=1\n"),
+        head("0,1,2", extra="new_coords=1\nscale_x_y=2", activation="logistic"),
+    ]
+)
 
 
 def small_cfg(letterbox=True):

@@ -1,5 +1,6 @@
 import ast
 import json
+import resource
 import subprocess
 import sys
 import zipfile
@@ -7,7 +8,7 @@ import zipfile
 import pytest
 from PIL import Image
 
-from support import ROOT, frame, run
+from support import ROOT, conv, frame, head, net, run
 from yolo_runtime import Detector
 
 PACKAGES = {"yolo_runtime": "runtime", "yolov3": ".", "yolo_export": "export", "yolo_bench": "benchmarks"}
@@ -59,9 +60,17 @@ def test_a_wheel_built_from_the_sdist_detects_outside_the_checkout_without_torch
     assert "needs torch" in call(programs / "yolo-bench", small_onnx, "--seconds", "0.01").stdout
     (tmp_path / "a.mp4").write_bytes(bytes(100))
     for arguments, extra in [
-        (["yolo-export", "onnx", "yolov3", "-o", "a.onnx"], "export"),
+        (["yolo-export", "onnx", "yolov3", "a.weights", "-o", "a.onnx"], "export"),
         (["yolo-train", "data", "--out", "run"], "train"),
         (["yolo-detect", small_onnx, "a.mp4"], "video"),
     ]:
         done = call(programs / arguments[0], *arguments[1:])
         assert done.returncode == 1 and f"[{extra}]" in done.stderr and len(done.stderr.splitlines()) == 1
+
+
+def test_a_cfg_past_the_limits_is_refused_under_a_2_gb_cap_before_torch_is_imported(tmp_path):
+    (tmp_path / "a.cfg").write_text(net() + conv(100_000) + conv(100_000) + head("0,1,2"))
+    capped = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_AS, (2 << 30,) * 2), "cwd": tmp_path}
+    for command in ("yolo-export onnx a.cfg a.weights -o a.onnx", "yolo-train data --model a.cfg --out run"):
+        done = run(*command.split(), env={"PYTHONPROFILEIMPORTTIME": "1"}, **capped)
+        assert "parameters is over the limit" in done.stderr and " torch\n" not in done.stderr

@@ -43,13 +43,15 @@ class Cfg:
     def __str__(self) -> str:
         return format_sections(self.sections)
 
-    def check_size(self) -> None:
-        """Refuse an input size that the strides do not divide."""
-        for key, side in (("width", self.width), ("height", self.height)):
+    def with_size(self, size: int | tuple[int, int] | None) -> "Cfg":
+        """Set one side or (width, height), or keep the cfg's. Either way, refuse one that the strides do not divide."""
+        width, height = (size, size) if isinstance(size, int) else size or (self.width, self.height)
+        for key, side in (("width", width), ("height", height)):
             if side % self.stride:
                 nearest = max(1, round(side / self.stride)) * self.stride
                 message = f"the {key}, {side}, is not a multiple of the stride, {self.stride}; use {nearest} (--size)"
                 raise self.net.error(key, message)
+        return self.with_net(width=width, height=height)
 
     def grid(self, stride: Pair) -> Pair:
         """The (rows, columns) of a map with this stride, at the cfg's size."""

@@ -24,6 +24,7 @@ from yolo_runtime.commands import (
 from yolo_runtime.detections import IOU
 from yolo_runtime.errors import YoloError
 from yolo_runtime.files import protect_inputs, write_text
+from yolov3.locate import find_cfg
 from yolov3.run_folder import RunFolder
 from yolov3.training.settings import CHOICES, Settings
 
@@ -73,6 +74,8 @@ def train(out: Path, resume: bool, **options: Any) -> None:
     began, given = time.monotonic(), {key: value for key, value in options.items() if value is not None}
     if not resume and "data" not in given:
         raise YoloError("DATA is missing; name a dataset, or pass --resume")
+    if "model" in given:  # a bad cfg is refused before the seconds that PyTorch takes
+        find_cfg(given["model"]).with_size(given.get("size"))
     from yolov3.training import runs
 
     if resume:
@@ -156,15 +159,15 @@ def evaluate(
     inputs = [model, *dataset.files, *(sample.path for sample in dataset.split("all"))]
     protect_inputs([path for path in (json_path, plot) if path], inputs)
     scores = evaluation.evaluate(model, dataset, **how)
-    rows = [(one.name, one.boxes, one.ap, one.ap50, one.ap75) for one in scores.classes]
-    rows.append(("all", sum(one.boxes for one in scores.classes), scores.ap, scores.ap50, scores.ap75))
-    print_table(
-        ("class", "boxes", "AP", "AP50", "AP75"), [(*row[:2], *(f"{100 * x:.1f}" for x in row[2:])) for row in rows]
-    )
-    click.echo(f"{scores.images} images; the best F1 is {scores.best_f1:.3f}, at --conf {scores.best_conf:.2f}")
     if json_path:
         write_text(json_path, json.dumps(asdict(scores), default=lambda array: array.round(4).tolist()) + "\n")
     if plot:
         from yolov3.plots import plot_precision_recall
 
         plot_precision_recall(plot, scores)
+    rows = [(one.name, one.boxes, one.ap, one.ap50, one.ap75) for one in scores.classes]
+    rows.append(("all", sum(one.boxes for one in scores.classes), scores.ap, scores.ap50, scores.ap75))
+    print_table(
+        ("class", "boxes", "AP", "AP50", "AP75"), [(*row[:2], *(f"{100 * x:.1f}" for x in row[2:])) for row in rows]
+    )
+    click.echo(f"{scores.images} images; the best F1 is {scores.best_f1:.3f}, at --conf {scores.best_conf:.2f}")

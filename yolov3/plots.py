@@ -25,7 +25,9 @@ def plot_curves(path: Path, rows: Sequence[Mapping[str, float]]) -> None:
             points = [row for row in rows if key in row]
             marker = "o" if key.startswith("val/") or len(points) == 1 else ""
             axes.plot([row["epoch"] for row in points], [row[key] for row in points], marker=marker, ms=3, label=key)
-        axes.set(title=title, xlabel="epoch", yscale="log" if title == "Loss" else "linear")
+        axes.set(title=title, xlabel="epoch")
+        if title == "Loss" and len(rows) > 3:  # the first steps' loss would flatten the rest
+            axes.set_ylim(0, 1.1 * max(row.get(key, 0) for row in rows[1:] for key in keys))
         axes.grid(alpha=0.3)
         axes.legend()
     save_figure(path, figure)

@@ -1,5 +1,6 @@
 """COCO's average precision of detections against labelled images."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from yolo_runtime.errors import YoloError
 from yolov3.data.dataset import Dataset, Sample
 from yolov3.names import numbered_names
 
+log = logging.getLogger("yolo")
 EVAL_CONF = 0.005
 RECALLS = np.linspace(0, 1, 101)
 
@@ -85,6 +87,7 @@ def match_classes(model_names: Sequence[str], dataset: Dataset) -> tuple[Sequenc
                 f"{dataset.origin}: it has {dataset.classes} classes and the model {len(model_names)}, with no names "
                 "to match them by; give both names (--names)"
             )
+        log.info("classes: matched by id, as the model or the dataset has no names")
         return model_names if unnamed[1] else dataset.names, list(range(len(model_names)))
     known = {canonical(name): index for index, name in enumerate(dataset.names)}
     class_map = [known.get(canonical(name), -1) for name in model_names]

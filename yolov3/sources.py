@@ -9,14 +9,13 @@ from torch import Tensor
 from yolo_runtime.errors import YoloError
 from yolo_runtime.files import StrPath, protect_inputs, write_text
 from yolov3 import official
-from yolov3.architectures import ARCHITECTURES, architecture
-from yolov3.cfg import Cfg, read_cfg
+from yolov3.cfg import Cfg
 from yolov3.foreign import Checkpoint, read_checkpoint
 from yolov3.layers import MaxPool
+from yolov3.locate import find_cfg, find_files, names_beside
 from yolov3.model import Model
-from yolov3.names import COCO, numbered_names, read_anchors, read_names
+from yolov3.names import numbered_names, read_anchors, read_names
 from yolov3.network import Darknet
-from yolov3.run_folder import RunFolder
 from yolov3.weights import (
     PJREDDIE,
     PYTORCH_YOLOV3,
@@ -30,7 +29,6 @@ from yolov3.weights import (
 )
 
 log = logging.getLogger("yolo")
-WEIGHTS_SUFFIXES = (".weights", ".pth", ".pt", ".h5", ".backup")
 
 
 def load_model(
@@ -46,10 +44,10 @@ def load_model(
 
     `size` is one side or (width, height). `fit` is letterbox or stretch; by default, the one used in training.
     """
-    cfg_path, weights_path, labels = _locate(source, weights)
-    names_path = Path(names) if names else _names_beside(cfg_path)
+    cfg = find_cfg(source).with_size(size)
+    cfg_path, weights_path, labels = find_files(source, weights)
+    names_path = Path(names) if names else names_beside(cfg_path)
     labels = read_names(names_path) if names_path else labels
-    cfg = read_cfg(cfg_path) if cfg_path else architecture(architecture_name(source) or "")
     stored = read_checkpoint(weights_path) or read_header(weights_path, cfg)
     if not cfg_path:
         cfg = cfg.with_classes(stored_classes(cfg, stored) or cfg.classes)
@@ -62,7 +60,7 @@ def load_model(
     cfg = _as_trained(cfg, weights_path, stored, described=not cfg_path)
     if anchors:
         cfg = cfg.with_anchors(read_anchors(Path(anchors)))
-    cfg = with_size(_with_fit(cfg, stored, fit), size)
+    cfg = _with_fit(cfg, stored, fit)
 
     network = Darknet(cfg).eval()
     if isinstance(stored, Header):
@@ -92,46 +90,11 @@ def save_darknet(model: Model, path: StrPath) -> list[Path]:
     return paths
 
 
-def architecture_name(source: StrPath) -> str | None:
-    """The architecture that `source` names, unless it is a file or a run of that name."""
-    name, path = str(source).lower(), Path(source)
-    return name if name in ARCHITECTURES and not path.is_file() and not RunFolder(path).settings.exists() else None
-
-
 def stored_classes(cfg: Cfg, stored: Header | Checkpoint) -> int | None:
     """How many classes a whole file of this network was trained for."""
     if isinstance(stored, Header):
         return classes_for(cfg, stored.floats)
     return classes_for(cfg, sum(array.numel() for arrays in stored.convolutions for array in arrays))
-
-
-def with_size(cfg: Cfg, size: int | tuple[int, int] | None) -> Cfg:
-    if size is not None:
-        width, height = (size, size) if isinstance(size, int) else size
-        cfg = cfg.with_net(width=width, height=height)
-    cfg.check_size()
-    return cfg
-
-
-def _locate(source: StrPath, weights: StrPath | None) -> tuple[Path | None, Path, Sequence[str] | None]:
-    """The cfg (None for an architecture's name), the weights, and the names that come with them."""
-    path, name = Path(source), architecture_name(source)
-    if path.suffix.lower() in WEIGHTS_SUFFIXES and not path.is_dir():
-        raise YoloError(f"{path}: weights need their cfg, which goes first; write CFG {path.name}")
-    if name:
-        return (None, Path(weights), None) if weights else (None, official.fetch(name), COCO)
-    if path.is_dir():
-        return RunFolder(path).cfg, Path(weights) if weights else RunFolder(path).weights(), None
-    if not weights:
-        raise YoloError(
-            f"{path}: {'a cfg needs its weights' if path.exists() else 'no such file or folder'}; "
-            f"pass CFG WEIGHTS, a run folder, or one of {', '.join(ARCHITECTURES)}"
-        )
-    return path, Path(weights), None
-
-
-def _names_beside(cfg: Path | None) -> Path | None:
-    return cfg.with_suffix(".names") if cfg and cfg.with_suffix(".names").is_file() else None
 
 
 def _is_pytorch_yolov3(stored: Header | Checkpoint) -> bool:

@@ -19,8 +19,7 @@ def ours(setup: Setup) -> Contender:
 def onnxruntime_plain(setup: Setup) -> Contender:
     from yolo_runtime.sessions import CPU, open_session, session_options
 
-    options = session_options()
-    options.enable_mem_pattern = True
+    options = session_options(one_shape_flat_out=True)
     tuned = {
         "prefer_nhwc": int(setup.precision == "fp16"),
         "use_tf32": int(setup.precision != "fp32"),

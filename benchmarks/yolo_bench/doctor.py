@@ -22,7 +22,9 @@ def _trial(provider: str) -> str | None:
 
             openvino = import_openvino()
             x = openvino.opset13.parameter([1], np.float32)
-            result = openvino.Core().compile_model(openvino.Model([openvino.opset13.sigmoid(x)], [x]), "CPU")(np.zeros(1, np.float32))[0]
+            result = openvino.Core().compile_model(openvino.Model([openvino.opset13.sigmoid(x)], [x]), "CPU")(
+                np.zeros(1, np.float32)
+            )[0]
         else:
             from yolo_runtime.sessions import open_session, ort
 

@@ -9,14 +9,13 @@ from yolo_export.options import ExportOptions
 from yolov3.architectures import architecture
 from yolov3.seeded import seeded_model
 from yolov3.shapes import draw_shapes
-from yolov3.sources import with_size
 
 CALIBRATION_IMAGES = 18
 
 
 def export_seeded(folder: Path, name: str, size: tuple[int, int], classes: int, precision: str, provider: str) -> Path:
     """Seeded weights have no accuracy to lose, so int8 gets every layer, as trained models of these shapes do."""
-    model = seeded_model(with_size(architecture(name, classes), size).with_net(letter_box=1))
+    model = seeded_model(architecture(name, classes).with_size(size).with_net(letter_box=1))
     images = folder / "calibration" if precision == "int8" else None
     if images:
         images.mkdir(exist_ok=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from yolo_export.graphs import forget_the_trace, tidy
+from yolo_export.graphs import forget_the_trace, tidy, traced_shape
 from yolo_export.trace import THRESHOLDS
 
 
@@ -51,6 +51,7 @@ def runnable(network: ir.Graph) -> bytes:
     copy = network.clone()
     model = tidy(copy)
     forget_the_trace(copy)
-    for value in (*copy.inputs, *copy.outputs):
+    copy.inputs[0].shape = ir.Shape([None, traced_shape(network.inputs[0])[1], None, None])
+    for value in copy.outputs:
         value.shape = None
     return ir.to_proto(model).SerializeToString()  # type: ignore[no-any-return]

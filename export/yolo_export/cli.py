@@ -20,6 +20,7 @@ from yolo_runtime.commands import (
 from yolo_runtime.detections import MAX_DETECTIONS
 from yolo_runtime.errors import YoloError
 from yolo_runtime.metadata import read_info
+from yolov3.locate import find_cfg
 
 if TYPE_CHECKING:
     from yolov3.model import Model
@@ -98,9 +99,10 @@ def darknet(source: tuple[str, ...], output: Path, **loading: Any) -> None:
       yolo-export darknet runs/cells -o cells
       yolo-export darknet yolov3-tiny trained.h5 --names classes.txt --anchors anchors.txt -o converted
     """
+    model = _load(source, **loading)
     from yolov3.sources import save_darknet
 
-    click.echo(f"wrote {', '.join(map(str, save_darknet(_load(source, **loading), output)))}")
+    click.echo(f"wrote {', '.join(map(str, save_darknet(model, output)))}")
 
 
 @main.command()
@@ -175,6 +177,7 @@ def inspect(file: str) -> None:
 def _load(source: tuple[str, ...], **loading: Any) -> "Model":
     if len(source) > 2:
         raise YoloError(f"{source[2]}: SOURCE is at most CFG WEIGHTS; give class names with --names FILE")
+    find_cfg(source[0]).with_size(loading["size"])  # a bad cfg is refused before the seconds that PyTorch takes
     from yolov3.sources import load_model
 
     return load_model(*source, **loading)

@@ -1,5 +1,6 @@
 """Exporting a model: trace, rewrite for the target, check against PyTorch, and only then write."""
 
+import gc
 import logging
 import os
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from yolo_export.parity import Parity, verify
 from yolo_runtime.diagnosis import problem
 from yolo_runtime.errors import YoloError
 from yolo_runtime.files import StrPath, protect_inputs, replacing
+from yolo_runtime.heap import release_freed_memory
 from yolo_runtime.metadata import ModelInfo
 from yolov3.model import Model
 from yolov3.weights import checksum
@@ -69,5 +71,7 @@ def _verify_on_target(path: Path, model: Model, info: ModelInfo) -> Parity:
     provider = "cpu" if info.target == "cpu" or problem("cuda") else "cuda"
     if provider != info.target:
         log.info("check: on %s; where %s works, `yolo-export verify` checks it there", provider, info.target)
+    gc.collect()  # the graph is full of cycles, and holds a copy of the weights
+    release_freed_memory()
     with muted():
         return verify(path, model, provider=provider)

@@ -51,7 +51,7 @@ def array_of(value: ir.Value) -> NDArray[Any]:
 def set_array(value: ir.Value, array: NDArray[Any]) -> None:
     """Change a constant in place, keeping its name."""
     value.const_value = tensor = ir.tensor(np.asarray(array, order="C"))
-    value.dtype, value.shape = tensor.dtype, ir.Shape(array.shape)
+    value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(array.shape)
 
 
 def traced_shape(value: ir.Value) -> tuple[int, ...]:
@@ -78,7 +78,12 @@ def tidy(graph: ir.Graph) -> ir.Model:
 
 
 def forget_the_trace(graph: ir.Graph) -> None:
-    """Drop the traced shapes, which hold for one size only, and the notes, which hold this machine's source paths."""
+    """Drop the traced shapes, which hold for one size only, and the notes, which hold this machine's source paths.
+
+    The channel counts that reach a convolution or a pool stay: onnxruntime needs them to pick its fast layouts.
+    """
+    maps = (inputs_of(node)[0] for node in nodes_of(graph, "Conv", "MaxPool"))
+    kept = {value: (value.type, ir.Shape([None, value.shape[1], None, None])) for value in maps if value.shape}
     for part in (graph, *graph.subgraphs()):
         part.metadata_props.clear()
         part.doc_string = None
@@ -88,4 +93,4 @@ def forget_the_trace(graph: ir.Graph) -> None:
             for value in (*inputs_of(node), *node.outputs):
                 value.metadata_props.clear()
                 if not (value.is_graph_input() or value.is_graph_output() or value.is_initializer()):
-                    value.shape = value.type = None
+                    value.type, value.shape = kept.get(value, (None, None))

@@ -8,10 +8,9 @@ import onnx
 
 from yolo_runtime.files import StrPath
 from yolo_runtime.metadata import read_info
-from yolov3.architectures import ARCHITECTURES, architecture
-from yolov3.cfg import Cfg, parse_cfg, read_cfg
+from yolov3.cfg import Cfg, parse_cfg
 from yolov3.layers import Convolutional, Layer, MaxPool, Yolo
-from yolov3.run_folder import RunFolder
+from yolov3.locate import find_cfg
 
 
 @dataclass(frozen=True)
@@ -33,16 +32,14 @@ class Inspection:
 def inspect(source: StrPath) -> Inspection:
     """`source` is an exported file, a cfg, a run folder or an architecture's name."""
     path, facts = Path(source), dict[str, str]()
-    if str(source).lower() in ARCHITECTURES and not path.exists():
-        cfg = architecture(str(source).lower())
-    elif path.suffix.lower() == ".onnx":
+    if path.suffix.lower() == ".onnx":
         info = read_info(path)
         cfg, facts = parse_cfg(info.cfg, str(path)), _onnx_facts(path)
         facts |= {
             key: json.dumps(value, ensure_ascii=False).strip('"') for key, value in asdict(info).items() if key != "cfg"
         }
     else:
-        cfg = read_cfg(RunFolder(path).cfg if path.is_dir() else path)
+        cfg = find_cfg(source)
     rows = [_row(cfg, index, layer) for index, layer in enumerate(cfg.layers)]
     summary = {
         "network": f"{len(rows)} layers, {len(cfg.convolutions)} convolutions, {cfg.classes} classes",

@@ -9,16 +9,13 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from yolo_export.assemble import runnable
-from yolo_export.graphs import Ops, array_of, inputs_of, is_constant, nodes_of, set_array, tidy
+from yolo_export.graphs import Ops, array_of, inputs_of, is_constant, nodes_of, set_array, tidy, traced_shape
 from yolo_runtime.sessions import open_session
 
 Floats = NDArray[np.float32]
 SELECTING = ("MaxPool", "Resize")  # their outputs are among their inputs, so they keep the input's grid
 SCALE_FREE = ("LeakyRelu", "Relu", *SELECTING)  # f(s * x) = s * f(x) for each channel
 ON_INTEGERS = (*SCALE_FREE, "Add", "Concat", "Clip")
-LEAKY_FLOOR = (
-    1.0  # leaky ReLU shrinks the error of a clipped negative tenfold, so those get at most this share of range
-)
 
 
 @dataclass
@@ -68,9 +65,9 @@ def equalise(network: ir.Graph, observed: Observed) -> None:
         ends = [node for value in values for node in value.consumers() if node.op_type not in SCALE_FREE]
         if not ends or any(node.op_type != "Conv" for node in ends):
             continue
-        seen = observed[inputs_of(ends[0])[0].name]
-        extent = np.quantile(np.maximum(seen.high, -seen.low), 0.9, axis=0)
         depthwise = all(array_of(inputs_of(node)[1]).shape[1] == 1 for node in ends)
+        seen = observed[_visible(conv.outputs[0]).name]  # before a leaky ReLU, where the range is widest
+        extent = np.quantile(np.maximum(seen.high, -0.5 * seen.low), 0.9, axis=0)
         scales = (np.maximum(extent / max(extent.max(), 1e-9), 0.02) ** (1 if depthwise else 0.5)).astype(np.float32)
         for value in inputs_of(conv)[1:]:
             set_array(value, (array_of(value).T / scales).T)
@@ -114,8 +111,22 @@ def quantised(network: ir.Graph, observed: Observed, chosen: Collection[str | No
             grids.outputs.add(node.outputs[0])
             if node.op_type in SELECTING:
                 grids.keep(maps[0][1], node.outputs[0])
+    if not tensorrt:
+        pad_image_channels(graph)
     tidy(graph)
     return graph
+
+
+def pad_image_channels(graph: ir.Graph) -> None:
+    """onnxruntime's direct int8 convolution takes channels in fours, and is twice as fast as its general one."""
+    op, pixels = Ops(graph), graph.inputs[0]
+    channels = traced_shape(pixels)[1]
+    for rounding in [node for node in pixels.consumers() if node.op_type == "QuantizeLinear"]:
+        convs = [reader for node in rounding.outputs[0].consumers() for reader in node.outputs[0].consumers()]
+        if all(conv.op_type == "Conv" and conv.attributes.get_int("group", 1) == 1 for conv in convs):
+            rounding.replace_input_with(0, op("Gather", pixels, np.arange(4) % channels, axis=1))  # repeats weigh 0
+            for node in filter(None, (inputs_of(conv)[1].producer() for conv in convs)):
+                node.replace_input_with(0, op("Pad", inputs_of(node)[0], [0, 0, 0, 0, 0, 4 - channels, 0, 0]))
 
 
 class _Grids:
@@ -129,7 +140,7 @@ class _Grids:
 
     def grid(self, value: ir.Value) -> tuple[Floats, NDArray[Any]]:
         if value not in self._grids:
-            low, high = self._range(value)
+            low, high = self.observed[(value if self.symmetric else _visible(value)).name].range()
             if self.symmetric:
                 self._grids[value] = np.array(max(-low, high) / 127, np.float32), np.array(0, np.int8)
             else:
@@ -145,29 +156,44 @@ class _Grids:
     def keep(self, source: ir.Value, result: ir.Value) -> None:
         self._grids[result] = self.grid(source)
 
-    def _range(self, value: ir.Value) -> tuple[float, float]:
-        """Only values that can reach a later layer need a level: pools and rectifiers discard the lowest."""
-        (low, high), following = self.observed[value.name].range(), value.consumers()
-        kind = following[0].op_type if len(following) == 1 and not self.symmetric else None
-        if kind in ("MaxPool", "Relu", "Clip"):
-            return self._range(following[0].outputs[0])
-        return (max(low, -LEAKY_FLOOR * high) if kind == "LeakyRelu" else low), high
-
 
 def _quantise_weights(grids: _Grids, conv: ir.Node) -> None:
     op, (x, weights, biases) = grids.op, inputs_of(conv)
     kernel, bias, step = array_of(weights), array_of(biases), grids.grid(x)[0]
+    largest = np.abs(kernel).max((1, 2, 3))
+    if not grids.symmetric and not kernel.shape[1] == 1 < conv.attributes.get_int("group", 1):
+        # x86 CPUs without VNNI add neighbouring products in 16 bits, except in depthwise kernels: 255 * 128 just fits.
+        in_order = kernel.transpose(0, 2, 3, 1).reshape(len(kernel), -1)
+        largest = np.maximum(largest, np.abs(in_order + np.roll(in_order, 1, axis=1)).max(1))
     # A nearly dead channel's scale is raised until its bias fits in 32 bits.
-    scales = np.maximum(np.abs(kernel).max((1, 2, 3)) / 127, np.abs(bias) / step / 2**30 + 1e-12).astype(np.float32)
+    scales = np.maximum(largest / 127, np.abs(bias) / step / 2**30 + 1e-12).astype(np.float32)
     integers = np.rint(kernel / scales[:, None, None, None])
     # Rounding the weights shifts each output by their error times the mean input; the bias takes that back.
     error = kernel - integers * scales[:, None, None, None]
     bias = bias + (error * _by_input_channel(grids.observed[x.name].mean.mean(0), kernel)).sum((1, 2, 3))
     set_array(weights, integers.astype(np.int8))
-    conv.replace_input_with(1, op("DequantizeLinear", weights, scales, np.zeros(len(kernel), np.int8), axis=0))
+    conv.replace_input_with(
+        1,
+        op(
+            "DequantizeLinear",
+            weights,
+            op.constant(scales, f"{weights.name}.scale"),
+            np.zeros(len(kernel), np.int8),
+            axis=0,
+        ),
+    )
     set_array(biases, bias if grids.symmetric else np.rint(bias / (scales * step)).astype(np.int32))
     if not grids.symmetric:
-        conv.replace_input_with(2, op("DequantizeLinear", biases, scales * step, axis=0))
+        conv.replace_input_with(
+            2, op("DequantizeLinear", biases, op.constant(scales * step, f"{biases.name}.scale"), axis=0)
+        )
+
+
+def _visible(value: ir.Value) -> ir.Value:
+    """The part of a tensor that later layers can see: pools and hard rectifiers discard its lowest values."""
+    following = value.consumers()
+    discarding = len(following) == 1 and following[0].op_type in ("MaxPool", "Relu", "Clip")
+    return _visible(following[0].outputs[0]) if discarding else value
 
 
 def _scale_free_reach(value: ir.Value) -> Iterator[ir.Value]:

@@ -1,12 +1,13 @@
 """Reading the network back out of an exported file, so that other runtimes can be given the same one."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 import torch
 
-from yolo_export.graphs import array_of, inputs_of
+from yolo_export.graphs import array_of
 from yolo_runtime.metadata import read_info
 from yolov3.cfg import parse_cfg
 from yolov3.model import Model
@@ -21,12 +22,10 @@ def recover_model(path: Path) -> Model:
     network = Darknet(cfg).eval()
     for index, block in network.blocks.items():
         if f"network/layer{index}.kernel" in weights:  # a layer that no head reads was never exported
-            block.load([_floats(weights[f"network/layer{index}.{part}"]) for part in ("bias", "kernel")])
+            block.load([_floats(weights, f"network/layer{index}.{part}") for part in ("bias", "kernel")])
     return Model(cfg, network, info.names, (path,))
 
 
-def _floats(value: ir.Value) -> torch.Tensor:
-    array, reader = array_of(value).astype(np.float32), value.consumers()[0]
-    return torch.from_numpy(
-        (array.T * array_of(inputs_of(reader)[1])).T if reader.op_type == "DequantizeLinear" else array
-    )
+def _floats(weights: Mapping[str, ir.Value], name: str) -> torch.Tensor:
+    scale = array_of(weights[f"{name}.scale"]) if f"{name}.scale" in weights else 1
+    return torch.from_numpy((array_of(weights[name]).astype(np.float32).T * scale).T)

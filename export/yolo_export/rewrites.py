@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from yolo_export.graphs import OPSET, Ops, array_of, inputs_of, nodes_of, replace_value, set_array
 
-GATHER_FROM_RATIO = 12  # frame pixels per resized pixel, above which gathering is faster than casting them all
+GATHER_FROM_RATIO = 8  # frame pixels per resized pixel, above which gathering is faster than casting them all
 
 
 def pool_before_activation(graph: ir.Graph) -> None:
@@ -43,6 +43,8 @@ def upsample_by_depth_to_space(graph: ir.Graph) -> None:
 def to_half(graph: ir.Graph) -> None:
     """Run the network in fp16 between an fp32 input and fp32 outputs."""
     op = Ops(graph)
+    for value in (output for node in graph for output in node.outputs if output.dtype == ir.DataType.FLOAT):
+        value.type = ir.TensorType(ir.DataType.FLOAT16)  # a new object: clones of a graph share the old one
     for value in graph.initializers.values():
         if value.dtype == ir.DataType.FLOAT and not any(node.op_type == "Resize" for node in value.consumers()):
             with np.errstate(over="ignore"):  # the parity check refuses weights that overflow

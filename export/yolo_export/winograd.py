@@ -30,9 +30,12 @@ def measured_plan(in_channels: int, out_channels: int, pixels: int) -> Plan | No
     The transforms cost in proportion to the channels, and the product to their square, so narrow layers stay direct.
     On small maps the enlarged weights take longer to fetch than to use, which favours smaller tiles.
     """
-    if min(in_channels, out_channels) < 128 or pixels < 64:
-        return None
-    return Plan(3, stream_weights=True) if pixels < 300 else Plan(4, stream_weights=pixels < 1000)
+    wide = in_channels * out_channels
+    if pixels >= 1000:
+        return Plan(4, stream_weights=False) if min(in_channels, out_channels) >= 128 else None
+    if pixels >= 300:
+        return Plan(4, stream_weights=True) if wide >= 256 * 256 else None
+    return Plan(3, stream_weights=True) if wide >= 512 * 512 and pixels >= 64 else None
 
 
 def transforms(tile: int) -> tuple[NDArray[np.floating], ...]:

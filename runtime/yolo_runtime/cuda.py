@@ -1,5 +1,6 @@
 """onnxruntime's CUDA provider: captured graphs for shapes that keep coming, and a general session for the rest."""
 
+import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ from yolo_runtime.metadata import CANDIDATES, ModelInfo
 from yolo_runtime.overlap import usable_cores
 from yolo_runtime.sessions import Provider, open_session, ort, session_options
 from yolo_runtime.slots import DeviceFrame, Layout, Slot, Streams, gather_frames, run_options
+
+log = logging.getLogger("yolo")
 
 
 def cuda_provider(info: ModelInfo, device: int, stream: int, *, capture: bool) -> Provider:
@@ -109,7 +112,11 @@ class CudaEngine(Engine):
     def _lasting_session(self, shape: tuple[int, ...]) -> Any:
         """The fastest session for this shape alone."""
         provider = cuda_provider(self.info, self.device, self.streams.compute.address, capture=True)
-        return open_session(self._model, [provider], fixed_shape_options(shape))
+        try:
+            return open_session(self._model, [provider], fixed_shape_options(shape))
+        except YoloError as error:
+            log.warning("%s: no CUDA graph for frames of %s, so they run more slowly (%s)", self.path, shape, error)
+            return self._general_session(shape)
 
     def _launch(self, job: Job) -> _Ticket:
         lane = self._lanes.get(job.shape, lambda: self._new_lane(job)) if self.info.fixed_nms else None

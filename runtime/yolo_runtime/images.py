@@ -1,8 +1,9 @@
 """Turning files, Pillow images and arrays into upright RGB uint8 frames."""
 
 import os
+import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -120,8 +121,9 @@ def _opened(source: StrPath | IO[bytes], name: str) -> Iterator[Image.Image]:
 
 def _orientation(image: Image.Image) -> int:
     # PNG's own getexif decodes the whole image to look for a late EXIF chunk.
-    orientation: int = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
-    return orientation
+    with suppress(SyntaxError, ValueError, struct.error):  # viewers show a photo whose EXIF block is damaged
+        return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
+    return 1
 
 
 def _from_pillow(image: Image.Image) -> Pixels:

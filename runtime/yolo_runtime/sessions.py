@@ -19,16 +19,15 @@ Provider = tuple[str, Mapping[str, object]]  # onnxruntime's name for it, and it
 CPU: Provider = ("CPUExecutionProvider", {})
 
 
-def session_options(threads: int | None = None) -> Any:
+def session_options(threads: int | None = None, *, one_shape_flat_out: bool = False) -> Any:
+    """`one_shape_flat_out` is for a session that has one input shape and the cores to itself."""
     options = ort.SessionOptions()
     options.log_severity_level = 4  # failures are raised; the warnings are about `conf` and `iou` having defaults
-    options.enable_mem_pattern = False  # it keeps a plan for every frame size it has ever seen
+    options.enable_mem_pattern = one_shape_flat_out  # it keeps a plan for every frame size it has ever seen
     # Left at 0, onnxruntime starts a thread per physical core even when the process may not use them all.
     options.intra_op_num_threads = threads or (usable_cores() if usable_cores() < (os.cpu_count() or 1) else 0)
     # Idle workers otherwise spin on after a call, and take the cores from whatever decodes the next frame.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    # x86 CPUs without VNNI overflow in the fast int8 kernels; this picks exact ones on those CPUs alone.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    options.add_session_config_entry("session.force_spinning_stop", str(int(not one_shape_flat_out)))
     return options
 
 

@@ -84,6 +84,10 @@ def _recorded(source: Source, container: InputContainer) -> Generator[Frame]:
         except av.FFmpegError as error:
             raise YoloError(f"{source.label}: damaged after {index} frames ({error.strerror}); replace it") from None
         if picture is None:
+            # FFmpeg ends a cut file without complaint. An edit list drops frames too, but shortens the duration.
+            stated = min(stream.frames, (container.duration or 0) / av.time_base * rate)
+            if index < 0.9 * stated - 2:
+                raise YoloError(f"{source.label}: it ends after {index} of {stream.frames} frames; replace it")
             return None
         moment = picture.pts * picture.time_base if picture.pts is not None and picture.time_base else index / rate
         aspect = stream.sample_aspect_ratio

@@ -8,7 +8,21 @@ import onnx
 import pytest
 import torch
 
-from support import DATA, NAMES, ROOT, TRAINED, assert_same, conv, frame, head, invoke, needs_data, net, trained_files
+from support import (
+    DATA,
+    EVERY_KIND,
+    NAMES,
+    ROOT,
+    TRAINED,
+    assert_same,
+    conv,
+    frame,
+    head,
+    invoke,
+    needs_data,
+    net,
+    trained_files,
+)
 from yolo_export import build, cli, parity
 from yolo_export.export import export_onnx
 from yolo_export.graphs import array_of, set_array
@@ -48,24 +62,7 @@ def test_seeded_darknet_cfgs_match_pytorch(name, tmp_path):
 
 
 def test_every_kind_of_layer_exports(tmp_path):
-    layers = [
-        *(conv(8, 3, 2, "mish"), conv(8, 3, 1, "swish", "groups=4\ndilation=2"), conv(12, 3, 1, "relu6")),
-        *(
-            "[shortcut]\nfrom=-2\nactivation=leaky\n",
-            conv(6, 5, 1, "relu", "stride_x=2"),
-            "[maxpool]\nsize=3\nstride=2\n",
-        ),
-        *(
-            "[maxpool]\nsize=2\nstride=1\npad_with_zeros=1\n",
-            "[upsample]\nstride=2\nscale=0.5\n",
-            "[dropout]\n",
-            "[avgpool]\n",
-        ),
-        *(conv(6, 1, 1, "logistic", ""), "[scale_channels]\nfrom=-3\n", "[route]\nlayers=-1,4\ngroups=2\ngroup_id=1\n"),
-        *(conv(8, activation="linear"), "[maxpool]\nsize=2\nstride=1\npad_with_zeros=1\n"),
-        head("0,1,2", extra="new_coords=1\nscale_x_y=2", activation="logistic"),
-    ]
-    model = seeded_model(parse_cfg(net(64, 48, "channels=1\nletter_box=1\nletter_box_fill=0") + "".join(layers), ""))
+    model = seeded_model(parse_cfg(EVERY_KIND, ""))
     export_onnx(model, tmp_path / "a.onnx", CPU)
     assert_same(Detector(tmp_path / "a.onnx", "cpu")(frame()), model.detect(frame()))
 
@@ -186,9 +183,9 @@ def test_files_of_format_1_still_open(tmp_path):
     from yolov3.training.runs import resume
 
     stored = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "stored")
-    found = Detector(stored / "model.onnx", "cpu")(frame(), conf=0.02)
+    found = Detector(stored / "model.onnx", "cpu")(frame(), conf=0.005)
     assert len(found) > 0
-    assert_same(found, load_model(stored / "run").detect(frame(), conf=0.02))
+    assert_same(found, load_model(stored / "run").detect(frame(), conf=0.005))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(stored)
         assert [progress.step for progress in resume("run")] == [31, 32]

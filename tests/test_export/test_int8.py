@@ -6,12 +6,13 @@ import onnx
 import pytest
 from PIL import Image
 
-from support import frame, invoke
+from support import assert_same, frame, invoke
 from yolo_export import accuracy, cli
 from yolo_export.assemble import runnable
 from yolo_export.export import export_onnx
 from yolo_export.options import ExportOptions
 from yolo_export.quantise import equalise, observe
+from yolo_export.recover import recover_model
 from yolo_export.trace import trace_network
 from yolo_runtime import Detector, YoloError
 from yolo_runtime.sessions import open_session, session_options
@@ -45,6 +46,19 @@ def test_onnxruntime_runs_it_in_integer_kernels(int8, tmp_path):
     open_session(int8("cpu"), options=options)
     counts = Counter(node.op_type for node in onnx.load(tmp_path / "optimised.onnx").graph.node)
     assert counts["QLinearConv"] == round(11 * Detector(int8("cpu")).info.parity["int8_share"])
+
+
+def test_no_pair_of_dense_weights_can_overflow_a_cpu_without_vnni(int8):
+    constants = map(onnx.numpy_helper.to_array, onnx.load(int8("cpu")).graph.initializer)
+    kernels = [array.astype(int) for array in constants if array.dtype == np.int8 and array.ndim == 4]
+    for in_order in (kernel.transpose(0, 2, 3, 1).reshape(len(kernel), -1) for kernel in kernels):
+        assert 255 * np.abs(in_order[:, 1:] + in_order[:, :-1]).max() <= 32767
+    assert kernels
+
+
+def test_the_network_comes_back_out_of_an_int8_file(int8, shapes_run):
+    recovered, original = recover_model(int8("cpu")), load_model(shapes_run)
+    assert_same(recovered.detect(frame(3), 0.5), original.detect(frame(3), 0.5), px=2, score=0.05)
 
 
 def test_openvino_runs_the_same_file(int8, shapes):
@@ -82,6 +96,8 @@ def test_a_budget_that_cannot_be_met_is_refused(shapes_run, shapes, tmp_path, mo
 def test_images_that_cannot_show_a_loss_are_refused(shapes_run, tmp_path, count, message):
     for number in range(count):
         Image.new("RGB", (96, 96), "grey").save(tmp_path / f"{number}.png")
+    for stray in ("notes.txt", "camera.json", "album.xml"):  # none of these makes the folder a labelled dataset
+        (tmp_path / stray).write_text("{}")
     with pytest.raises(YoloError, match=message):
         export_onnx(load_model(shapes_run), tmp_path / "a.onnx", ExportOptions("int8", "cpu", calibrate=tmp_path))
 

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from support import ROOT, net
+from support import EVERY_KIND, ROOT, net
 from yolo_export.build import build_graph, write_graph
 from yolo_export.export import describe
 from yolo_export.options import ExportOptions
@@ -30,15 +30,16 @@ def check(name, path, **variables):
     return json.loads(done.stdout.splitlines()[-1]), done.stderr
 
 
+def export_unchecked(text, path, precision="fp32"):
+    cfg = parse_cfg(text, "cfg")
+    model = Model(cfg, Darknet(cfg), ["thing"] * cfg.classes)
+    info = describe(model, ExportOptions(precision, "cuda"))
+    write_graph(path, build_graph(model, info), info)
+
+
 @pytest.fixture(scope="module")
 def runnable(once):
-    def export(path):
-        cfg = parse_cfg(NO_CONVOLUTIONS, "cfg")
-        model = Model(cfg, Darknet(cfg), ["thing"])
-        info = describe(model, ExportOptions(target="cuda"))
-        write_graph(path, build_graph(model, info), info)
-
-    return once("no-convolutions.onnx", export)
+    return once("no-convolutions.onnx", lambda path: export_unchecked(NO_CONVOLUTIONS, path))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -51,6 +52,12 @@ def test_every_node_lands_on_the_gpu(exported, precision):
             assert operators["com.ms.internal.nhwc:Conv"] == 11
             assert "Conv" not in operators
             assert operators["Transpose"] <= 2  # the resize is channels-first
+
+
+def test_every_kind_of_layer_lands_on_the_gpu(tmp_path):
+    export_unchecked(EVERY_KIND, tmp_path / "a.onnx", "fp16")
+    for operators in check("placement", tmp_path / "a.onnx")[0]["graphs"].values():
+        assert not {"MemcpyToHost", "MemcpyFromHost"} & operators.keys()
 
 
 def test_a_cpu_target_file_still_loads_on_the_gpu(small_onnx):

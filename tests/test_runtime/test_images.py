@@ -30,6 +30,11 @@ def test_every_exif_orientation_comes_upright_whatever_the_extension(tmp_path, o
         assert (as_pixels(image) == PICTURE).all()
 
 
+def test_a_damaged_exif_block_does_not_lose_the_photo(tmp_path):
+    Image.fromarray(PICTURE).save(tmp_path / "a.png", exif=b"Exif\0\0garbage!")
+    assert (read_image(tmp_path / "a.png") == PICTURE).all()
+
+
 def test_other_modes_give_the_clean_files_pixels(tmp_path):
     image, grey = Image.fromarray(PICTURE), PICTURE[..., 1]
     for name, saved, expected in [

@@ -18,9 +18,9 @@ from yolo_runtime.jobs import detect_all
 MILLISECONDS = [0, 40, 80, 200, 240, 500]
 
 
-def write_video(path, rotation=0):
+def write_video(path, rotation=0, options=None):
     """Unevenly timed frames that show `frame(n)` when played."""
-    with av.open(str(path), "w", format="mp4") as container:
+    with av.open(str(path), "w", format="mp4", options=options) as container:
         stream = container.add_stream("h264", 25, options={"crf": "0"})
         stored = [np.ascontiguousarray(np.rot90(frame(n), -rotation // 90)) for n in range(len(MILLISECONDS))]
         stream.height, stream.width = stored[0].shape[:2]
@@ -50,6 +50,12 @@ def test_a_broken_video_is_a_failure(small_onnx, tmp_path):
     (tmp_path / "cut.mp4").write_bytes(write_video(tmp_path / "a.mp4").read_bytes()[:3000])
     results = list(detect_all(Detector(small_onnx), tmp_path))
     assert [isinstance(result, Failure) for result in results] == [False] * 6 + [True]
+
+
+def test_a_video_that_ends_early_is_a_failure(small_onnx, tmp_path):
+    whole = write_video(tmp_path / "a.mp4", options={"movflags": "faststart"}).read_bytes()
+    (tmp_path / "a.mp4").write_bytes(whole[: len(whole) // 3])
+    assert isinstance(list(detect_all(Detector(small_onnx), tmp_path / "a.mp4"))[-1], Failure)
 
 
 @needs_data

@@ -34,7 +34,7 @@ def json_files(folder: Path) -> list[Path]:
     files = [file for place in (folder, child(folder, "annotations"), *below) for file in entries(place, ".json")]
     files = [file for file in files if not file.name.startswith(("captions_", "person_keypoints_"))]
     named = [file for file in files if split_named(file.stem) or file.parent in below]
-    return named or files
+    return named or [file for file in files if b'"categories"' in file.read_bytes()]
 
 
 def _image_folders(file: Path, split: str) -> list[Path]:

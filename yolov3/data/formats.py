@@ -1,15 +1,16 @@
 """Recognising a dataset's format from its path."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from yolo_runtime.errors import YoloError
 from yolo_runtime.files import StrPath
-from yolo_runtime.images import visible_files
+from yolo_runtime.images import SUFFIXES, visible_files
 from yolov3.data import coco, darknet, keras, voc
 from yolov3.data.dataset import Dataset
-from yolov3.data.finder import entries
+from yolov3.data.finder import child, entries
 from yolov3.names import read_names
 
 log = logging.getLogger("yolo")
@@ -61,8 +62,10 @@ def recognise(path: Path) -> tuple[Reader, Path] | None:
         raise YoloError(f"{path}: it holds both {found[0].name} and {found[1].name}; pass the one you mean")
     if found:
         return recognise(found[0])
-    suffixes = {file.suffix.lower() for file in visible_files(path)}
-    if ".xml" in suffixes:
+    stems: defaultdict[str, set[str]] = defaultdict(set)
+    for file in visible_files(path):
+        stems["image" if file.suffix.lower() in SUFFIXES else file.suffix.lower()].add(file.stem)
+    if stems[".xml"] & stems["image"] or (stems[".xml"] and child(path, "Annotations").is_dir()):
         roots = [sets.parent for sets in (*path.glob("*/ImageSets"), *path.glob("*/*/ImageSets"))]
         if len(roots) > 1:
             raise YoloError(f"{path}: it holds both {roots[0].name} and {roots[1].name}; pass the one you mean")
@@ -71,4 +74,4 @@ def recognise(path: Path) -> tuple[Reader, Path] | None:
         return coco.read_coco, path
     if keras.annotation_files(path):
         return keras.read_annotations, path
-    return (darknet.read_folder, path) if ".txt" in suffixes else None
+    return (darknet.read_folder, path) if stems[".txt"] & stems["image"] else None

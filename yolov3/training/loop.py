@@ -108,7 +108,7 @@ class Loop:
             state.step += 1
             done, overdue = self.team.agree(self._done(), time.monotonic() - saved > CHECKPOINT_SECONDS)
             state.finished = done >= 1
-            validates = state.finished or self._validation_is_due(current)
+            validates = state.finished or (self._validation_is_due(current) and (done < 0.9 or bool(current.cut_after)))
             if validates or overdue or state.step % LOG_STEPS == 0:
                 self._log(journal, lr_factor, thorough=validates or bool(overdue))
             paused = time.monotonic()

@@ -11,11 +11,11 @@ from yolo_runtime.files import StrPath, write_text
 from yolov3.cfg import read_cfg
 from yolov3.data.dataset import Dataset
 from yolov3.data.formats import load_dataset
+from yolov3.locate import architecture_name
 from yolov3.model import Model
 from yolov3.names import numbered_names, read_names
 from yolov3.network import Darknet
 from yolov3.run_folder import RunFolder
-from yolov3.sources import architecture_name
 from yolov3.training.loop import Loop, Progress
 from yolov3.training.settings import Settings
 from yolov3.training.start import starting_model

@@ -9,16 +9,18 @@ import torch
 from torch import Tensor
 
 from yolo_runtime.errors import YoloError
-from yolov3.architectures import ARCHITECTURES, architecture
-from yolov3.cfg import Cfg, read_cfg
+from yolov3 import official
+from yolov3.architectures import architecture
+from yolov3.cfg import Cfg
 from yolov3.data.dataset import Dataset
 from yolov3.fit import Fit
 from yolov3.foreign import read_checkpoint
 from yolov3.layers import Route, Shortcut
+from yolov3.locate import architecture_name, find_cfg
 from yolov3.model import Model
 from yolov3.names import numbered_names, read_anchors
 from yolov3.network import Darknet
-from yolov3.sources import architecture_name, load_model, with_size
+from yolov3.sources import load_model
 from yolov3.training.anchors import cluster_anchors, network_sizes
 from yolov3.training.settings import Settings
 from yolov3.weights import boundaries, check_values, classes_for, read_header, read_weights
@@ -28,11 +30,8 @@ Convolutions = dict[int, Sequence[Tensor]]  # each one's arrays, by layer index
 
 
 def starting_model(settings: Settings, dataset: Dataset) -> Model:
-    name = architecture_name(settings.model)
-    if not name and not Path(settings.model).is_file():
-        raise YoloError(f"{settings.model}: no such file; pass a cfg, or one of {', '.join(ARCHITECTURES)}")
-    given = architecture(name) if name else read_cfg(Path(settings.model))
-    cfg = with_size(architecture(name, dataset.classes) if name else given.with_classes(dataset.classes), settings.size)
+    name, given = architecture_name(settings.model), find_cfg(settings.model).with_size(settings.size)
+    cfg = architecture(name, dataset.classes).with_size(settings.size) if name else given.with_classes(dataset.classes)
     cfg = cfg.with_net(letter_box=settings.fit == "letterbox" if settings.fit else cfg.letterbox is not False)
     donor, convolutions = _pretrained(settings.weights, given, cfg) if settings.weights else (given, {})
 
@@ -89,6 +88,8 @@ def _pretrained(weights: str, given: Cfg, cfg: Cfg) -> tuple[Cfg, Convolutions]:
     # A partial file may hold heads too, so try the likely class counts as well as the one that fits a whole file.
     for classes in (classes_for(cfg, header.floats), cfg.classes, given.classes, 80):
         if classes and header.floats in boundaries(source := given.with_classes(classes)):
+            if official.is_official_tiny(path):
+                source = source.with_anchors(source.heads[0].all_anchors, official.TINY_MASKS)
             network = Darknet(source)
             return source, {index: network.blocks[index].arrays() for index in read_weights(path, network, header)}
     raise YoloError(

@@ -1,8 +1,6 @@
 """The processes that train together under torchrun, or the one that trains alone."""
 
-import ctypes
 import os
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,8 +10,7 @@ import torch
 import torch.distributed as dist
 
 from yolo_runtime.errors import YoloError
-
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+from yolo_runtime.heap import keep_freed_memory
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ def join_team(device: str | None) -> Iterator[Team]:
         chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(chosen)
     else:
-        _keep_freed_memory()
+        keep_freed_memory()  # page faults otherwise take a fifth of each step
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Team(chosen)
         return
@@ -60,10 +57,3 @@ def join_team(device: str | None) -> Iterator[Team]:
         yield Team(chosen, dist.get_rank(), dist.get_world_size())
     finally:
         dist.destroy_process_group()
-
-
-def _keep_freed_memory() -> None:
-    """Stop glibc from returning a step's large tensors to the kernel: faulting them in again costs a fifth of it."""
-    if platform.libc_ver()[0] == "glibc":
-        for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(option, 1 << 30)
