@@ -58,7 +58,7 @@ def test_the_web_page_gives_pythons_answer(shapes_onnx, tmp_path):
         server.shutdown()
 
 
-def test_the_readmes_snippets_run(shapes_run, shapes, tmp_path):
+def test_the_readmes_snippets_and_the_manuals_python_run(shapes_run, shapes, tmp_path):
     """Its birds are shapes here, and its long runs are cut short. Installing is tested in test_packaging."""
     save_darknet(load_model(shapes_run), tmp_path / "birds")
     Image.fromarray(frame(3)).save(tmp_path / "photo.jpg")
@@ -66,6 +66,8 @@ def test_the_readmes_snippets_run(shapes_run, shapes, tmp_path):
     blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
     blocks = [(kind, code) for kind, code in blocks if "pip install" not in code and "make " not in code]
     assert len(blocks) == 3
+    pages = "".join(page.read_text() for page in sorted((ROOT / "docs").glob("*.md")))
+    blocks.append(("python", "\n".join(re.findall(r"```python\n(.*?)```", pages, re.S))))
     variables = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for kind, code in blocks:
         code = code.replace("--minutes 5", "--epochs 1 --size 64").replace(

@@ -22,7 +22,9 @@ from yolo_runtime.files import protect_inputs
 from yolo_runtime.frames import Failure
 from yolo_runtime.inputs import LISTED, Source, list_sources
 from yolo_runtime.jobs import RECONNECT_SECONDS, Filter, Result, detect_sources
-from yolo_runtime.overlap import Behind
+from yolo_runtime.metadata import read_info
+from yolo_runtime.overlap import Behind, usable_cores
+from yolo_runtime.providers import choose_provider
 
 EXAMPLES = """\b
 Examples:
@@ -77,7 +79,9 @@ def main(
             raise YoloError("--ray writes either --json DIR or --parquet DIR, and --parquet needs --ray")
         _run_on_ray(model, inputs, keep, provider, parquet or str(json_path).replace(":/", "://", 1), bool(parquet))
         return
-    detector, sources = Detector(model, provider), list_sources(inputs)
+    provider, sources = choose_provider(provider, read_info(model)), list_sources(inputs)
+    workers = _workers(provider, sources)
+    detector = Detector(model, provider, threads=max(1, usable_cores() - workers + 1) if workers > 1 else None)
     _check_outputs([path for path in (json_path, coco) if path], draw, model, sources)
     began, tally = time.monotonic(), _Tally()
 
@@ -87,7 +91,7 @@ def main(
         opened += [stack.enter_context(writers.drawings(draw))] if draw else []
         return opened or [writers.summary]
 
-    with closing(detect_sources(detector, sources, keep, reconnect)) as results, _progress(sources) as advance:
+    with closing(detect_sources(detector, sources, keep, reconnect, workers)) as results, _progress(sources) as advance:
         _write_all(results, open_writers, advance, tally)
     if tally.frames:
         rate, failed = (
@@ -97,6 +101,14 @@ def main(
         done = f"{tally.detections} detections in {tally.frames} frame{'s' * (tally.frames != 1)}"
         click.echo(f"{done}, {rate:.1f} frames/s on {detector.provider}{failed}", err=True)
     sys.exit(130 if tally.interrupted else 1 if tally.failures else 0)
+
+
+def _workers(provider: str, sources: Sequence[Source]) -> int:
+    """How many frames to detect at once. Threads that share one frame stall whenever a decoder takes a core."""
+    kinds = {source.kind for source in sources}
+    if provider != "cpu" or kinds & {"camera", "url"}:
+        return 1
+    return min(8, usable_cores(), 8 if "video" in kinds else len(sources))
 
 
 def _write_all(

@@ -1,5 +1,6 @@
 """How COCO's categories relate to the names that Darknet models carry."""
 
+import unicodedata
 from collections.abc import Sequence
 
 DARKNET_SPELLINGS = {"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "tvmonitor": "tv"}
@@ -8,7 +9,7 @@ COCO_IDS = tuple(n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68
 
 def canonical(name: str) -> str:
     """A form under which `pottedplant` and `Potted plant`, or `sofa` and `couch`, are equal."""
-    squeezed = "".join(name.casefold().replace("_", " ").split())
+    squeezed = "".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
     return DARKNET_SPELLINGS.get(squeezed, squeezed)
 
 

@@ -1,6 +1,7 @@
 """What every command shares: refusals as one line on stderr, `--version`, and common option types."""
 
 import functools
+import io
 import logging
 import re
 import sys
@@ -45,6 +46,8 @@ def refusing(extra: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
     def decorate(command: Callable[P, None]) -> Callable[P, None]:
         @functools.wraps(command)
         def run(*args: P.args, **kwargs: P.kwargs) -> None:
+            if isinstance(sys.stdout, io.TextIOWrapper):  # names and paths may not fit the terminal's encoding
+                sys.stdout.reconfigure(errors="backslashreplace")
             notes, log = _Notes(), logging.getLogger("yolo")
             log.setLevel(logging.INFO)
             log.addHandler(notes)

@@ -1,5 +1,6 @@
 """Detecting over files, folders, videos and streams, with decoding running ahead of inference."""
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -14,7 +15,7 @@ from yolo_runtime.diagnosis import INSTALL
 from yolo_runtime.errors import YoloError
 from yolo_runtime.files import StrPath
 from yolo_runtime.frames import Failure, Frame
-from yolo_runtime.images import read_image
+from yolo_runtime.images import Pixels, read_image
 from yolo_runtime.inputs import Source, list_sources
 from yolo_runtime.overlap import map_ahead, usable_cores
 
@@ -56,18 +57,47 @@ def detect_all(
     keep: Filter | None = None,
     *,
     reconnect: float = RECONNECT_SECONDS,
+    workers: int = 1,
 ) -> Generator[Result | Failure]:
-    """Yield a `Result` per frame in input order, and a `Failure` for each source that cannot be read."""
-    return detect_sources(detector, list_sources(inputs), keep or Filter(), reconnect)
+    """Yield a `Result` per frame in input order, and a `Failure` for each source that cannot be read.
+
+    `workers` frames are detected at once. On a CPU, one per core with `Detector(threads=1)` gives the best rate.
+    """
+    return detect_sources(detector, list_sources(inputs), keep or Filter(), reconnect, workers)
 
 
 def detect_sources(
-    detector: Detector, sources: Iterable[Source], keep: Filter, reconnect: float
+    detector: Detector, sources: Iterable[Source], keep: Filter, reconnect: float, workers: int
 ) -> Generator[Result | Failure]:
-    class_ids, threads = keep.class_ids(detector.names), min(8, usable_cores())
+    class_ids, readers = keep.class_ids(detector.names), min(8, usable_cores())
+
+    def detect(items: Generator[Frame | Failure], *, live: bool = False) -> Iterator[Result | Failure]:
+        waiting: deque[Frame | Failure] = deque()
+
+        def pixels() -> Iterator[Pixels]:
+            for item in items:
+                waiting.append(item)
+                if isinstance(item, Frame):
+                    yield item.pixels[..., ::-1] if detector.bgr else item.pixels
+
+        one = functools.partial(detector, conf=keep.conf, iou=keep.iou)
+        answers: Iterator[Detections]
+        if live:  # the other two hold each answer until a later frame has started
+            answers = map(one, pixels())
+        elif workers > 1:
+            answers = map_ahead(one, pixels(), workers, workers)
+        else:
+            answers = detector.stream(pixels(), keep.conf, keep.iou)
+        with closing(items):
+            for found in answers:
+                while isinstance(item := waiting.popleft(), Failure):
+                    yield item
+                yield Result(item, found.only(class_ids) if keep.classes else found)
+        yield from (item for item in waiting if isinstance(item, Failure))
+
     for is_image, group in itertools.groupby(sources, lambda source: source.kind == "image"):
         if is_image:
-            yield from _detect(detector, map_ahead(_read_image, group, threads, 2 * threads), keep, class_ids)
+            yield from detect(map_ahead(_read_image, group, readers, readers))
             continue
         for source in group:
             try:
@@ -79,7 +109,7 @@ def detect_sources(
             except YoloError as error:
                 yield Failure(source, str(error))
             else:
-                yield from _detect(detector, _until_failure(source, frames), keep, class_ids, live=live)
+                yield from detect(_until_failure(source, frames), live=live)
 
 
 def _read_image(source: Source) -> Frame | Failure:
@@ -94,24 +124,3 @@ def _until_failure(source: Source, frames: Generator[Frame]) -> Generator[Frame 
         yield from frames
     except YoloError as error:
         yield Failure(source, str(error))
-
-
-def _detect(
-    detector: Detector, items: Generator[Frame | Failure], keep: Filter, class_ids: list[int], *, live: bool = False
-) -> Iterator[Result | Failure]:
-    waiting: deque[Frame | Failure] = deque()
-
-    def pixels() -> Iterator[Any]:
-        for item in items:
-            waiting.append(item)
-            if isinstance(item, Frame):
-                yield item.pixels[..., ::-1] if detector.bgr else item.pixels
-
-    with closing(items):
-        # A stream holds each answer until the next frame has started, which a live source cannot afford.
-        singly = (detector(frame, keep.conf, keep.iou) for frame in pixels())
-        for found in singly if live else detector.stream(pixels(), keep.conf, keep.iou):
-            while isinstance(item := waiting.popleft(), Failure):
-                yield item
-            yield Result(item, found.only(class_ids) if keep.classes else found)
-    yield from (item for item in waiting if isinstance(item, Failure))

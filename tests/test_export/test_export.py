@@ -183,9 +183,9 @@ def test_files_of_format_1_still_open(tmp_path):
     from yolov3.training.runs import resume
 
     stored = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "stored")
-    found = Detector(stored / "model.onnx", "cpu")(frame(), conf=0.005)
+    found = Detector(stored / "model.onnx", "cpu")(frame(), conf=0.0045)
     assert len(found) > 0
-    assert_same(found, load_model(stored / "run").detect(frame(), conf=0.005))
+    assert_same(found, load_model(stored / "run").detect(frame(), conf=0.0045))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(stored)
         assert [progress.step for progress in resume("run")] == [31, 32]

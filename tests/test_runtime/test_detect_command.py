@@ -113,5 +113,9 @@ def test_ctrl_c_leaves_valid_output(small_onnx, photos):
     assert len(json.loads(Path("out.json").read_text())) == sum(len(line["detections"]) for line in lines("out.jsonl"))
 
 
+def test_a_name_that_the_terminal_cannot_show_is_escaped(small_onnx, photos):
+    assert run("yolo-detect", small_onnx, "in", env={"PYTHONIOENCODING": "ascii"}).stdout.count("b \\xe9.jpg") == 1
+
+
 def test_with_no_output_it_prints_a_summary(small_onnx, photos):
     assert run("yolo-detect", small_onnx, "in/a.PNG", "--conf", 1).stdout == "in/a.PNG: nothing found\n"

@@ -1,4 +1,5 @@
 import json
+import re
 from contextlib import suppress
 
 import numpy as np
@@ -121,6 +122,13 @@ def test_bad_labels_are_refused_by_file_and_line(tmp_path, kind, file, text, mes
     (write(tmp_path, kind) / file).write_text(text)
     with pytest.raises(YoloError, match=message):
         load_dataset(tmp_path)
+
+
+def test_numbers_as_text_and_parted_accents_read_the_same(tmp_path):
+    def save(text):
+        return re.sub(r"(?<= )(\d+)(?=,?\n)", r'"\1"', text).replace("\\u00e9.JPG", "e\\u0301.JPG").encode()
+
+    assert contents(load_dataset(write(tmp_path, "coco", save))) == BOXES
 
 
 def test_labels_are_for_the_upright_image(tmp_path):

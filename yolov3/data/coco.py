@@ -8,7 +8,7 @@ from typing import Any
 from yolo_runtime.coco import canonical
 from yolo_runtime.errors import YoloError
 from yolov3.data.dataset import Dataset, Label, number, split_named
-from yolov3.data.finder import Finder, child, entries
+from yolov3.data.finder import Finder, child, entries, subfolders
 
 
 def read_coco(path: Path, images: Path | None, names: Sequence[str]) -> Dataset:
@@ -30,7 +30,7 @@ def read_coco(path: Path, images: Path | None, names: Sequence[str]) -> Dataset:
 
 def json_files(folder: Path) -> list[Path]:
     """The annotation files in a folder, in its `annotations`, or in its split folders."""
-    below = [path for path in entries(folder) if path.is_dir() and split_named(path.name)]
+    below = [path for path in subfolders(folder) if split_named(path.name)]
     files = [file for place in (folder, child(folder, "annotations"), *below) for file in entries(place, ".json")]
     files = [file for file in files if not file.name.startswith(("captions_", "person_keypoints_"))]
     named = [file for file in files if split_named(file.stem) or file.parent in below]
@@ -40,34 +40,38 @@ def json_files(folder: Path) -> list[Path]:
 def _image_folders(file: Path, split: str) -> list[Path]:
     """Where such a file's images usually lie: val2017/, images/val/, images/, or beside it."""
     roots = [root / inner for root in file.absolute().parents[:2] for inner in ("images", "")]
-    named = [path for root in roots for path in entries(root) if split_named(path.name) == split and path.is_dir()]
+    named = [path for root in roots for path in subfolders(root) if split_named(path.name) == split]
     named.sort(key=lambda path: path.name not in file.stem)
     return [*(folder / inner for folder in named for inner in ("", "images")), *roots, file.parent / "data"]
 
 
 def _add(dataset: Dataset, split: str, document: Any, file: Path, finder: Finder, *, fixed_names: bool) -> None:
-    class_ids: dict[object, int] = {}
+    class_ids: dict[str, int] = {}
     known = {canonical(name): index for index, name in enumerate(dataset.names)}
-    for category in sorted(document["categories"], key=lambda category: category["id"]):
+    for category in sorted(document["categories"], key=lambda category: number(category["id"], f"{file}: category id")):
         name = str(category["name"])
         if canonical(name) not in known and not fixed_names:
             known[canonical(name)] = len(dataset.names)
             dataset.names = [*dataset.names, name]
         if canonical(name) in known:
-            class_ids[category["id"]] = known[canonical(name)]
-    labels: dict[object, list[Label]] = {image["id"]: [] for image in document["images"]}
+            class_ids[str(category["id"])] = known[canonical(name)]
+    labels: dict[str, list[Label]] = {str(image["id"]): [] for image in document["images"]}
     for index, item in enumerate(document["annotations"]):
         place = f"{file}: annotation {item.get('id', index)}"
-        if item["category_id"] not in class_ids:
+        if str(item["category_id"]) not in class_ids:
             raise YoloError(
                 f"{place}: category {item['category_id']} is not among the classes; add it or correct the id"
             )
-        if item["image_id"] not in labels or len(item["bbox"]) != 4:
+        if str(item["image_id"]) not in labels or len(item["bbox"]) != 4:
             raise YoloError(f"{place}: it needs a listed image_id and a bbox of [x, y, width, height]; correct it")
         x, y, width, height = (number(value, place) for value in item["bbox"])
-        label = Label(class_ids[item["category_id"]], (x, y, x + width, y + height), bool(item.get("iscrowd")))
-        labels[item["image_id"]].append(label)
+        label = Label(
+            class_ids[str(item["category_id"])],
+            (x, y, x + width, y + height),
+            str(item.get("iscrowd")).lower() in ("1", "true"),
+        )
+        labels[str(item["image_id"])].append(label)
     for image in document["images"]:
         place = f"{file}: image {image['id']}"
         size = number(image.get("width") or 0, place), number(image.get("height") or 0, place)
-        dataset.add(split, finder.image(image["file_name"], place), labels[image["id"]], place, stated_size=size)
+        dataset.add(split, finder.image(image["file_name"], place), labels[str(image["id"])], place, stated_size=size)

@@ -1,5 +1,6 @@
 """Datasets with one `class cx cy w h` file per image: Darknet's .data, YOLO's data.yaml, and bare folders."""
 
+import itertools
 import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -84,9 +85,9 @@ def read_yaml(path: Path, images: Path | None, names: Sequence[str]) -> Dataset:
 def read_folder(folder: Path, images: Path | None, names: Sequence[str]) -> Dataset:
     """Images with their label files, split by any train, val and test folders on the way to them."""
     dataset = Dataset(folder, names or names_in(folder, folder / "labels"))
-    for image in image_files(folder):
-        split = split_named(*image.relative_to(folder).parts[:-1]) or "train"
-        _add_images(dataset, split, [(image, str(folder))])
+    for parent, found in itertools.groupby(image_files(folder), lambda image: image.parent):
+        split = split_named(*parent.relative_to(folder).parts) or "train"
+        _add_images(dataset, split, ((image, str(folder)) for image in found))
     return dataset
 
 

@@ -1,6 +1,7 @@
 """Finding the files that a dataset lists, often with paths from another computer."""
 
 import os
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
@@ -23,8 +24,9 @@ class Finder:
         return cls([*listing.absolute().parents[:3], Path.cwd()], images)
 
     def existing(self, listed: str) -> Path | None:
-        relative = _portable(listed)
-        return next((path for folder in self.folders if os.path.exists(path := folder / relative)), None)  # noqa: PTH110
+        spellings = (listed, *(unicodedata.normalize(form, listed) for form in ("NFC", "NFD")))  # macOS parts accents
+        paths = (folder / _portable(spelt) for spelt in dict.fromkeys(spellings) for folder in self.folders)
+        return next(filter(os.path.exists, paths), None)
 
     def image(self, listed: str, place: str) -> Path:
         found = self._by_name(_portable(listed), place) if self.images else self.existing(listed)
@@ -36,9 +38,8 @@ class Finder:
 
     def _by_name(self, listed: PurePosixPath, place: str) -> Path | None:
         """The image of that name whose folders agree longest with the listed ones."""
-        wanted = [part.casefold() for part in reversed(listed.parts)]
-        matches = self._index.get(wanted[0], []) if wanted else []
-        for depth in range(1, len(wanted)):
+        matches = self._index.get(_folded(listed.name), [])
+        for depth in range(1, len(listed.parts)):
             closer = [path for path in matches if path.parts[-1 - depth : -depth] == listed.parts[-1 - depth : -depth]]
             if len(matches) < 2 or not closer:
                 break
@@ -51,20 +52,26 @@ class Finder:
     def _index(self) -> dict[str, list[Path]]:
         index = defaultdict(list)
         for path in image_files(self.images) if self.images else ():
-            index[path.name.casefold()].append(path)
+            index[_folded(path.name)].append(path)
         return index
 
 
-def entries(folder: Path, suffix: str = "") -> list[Path]:
+def entries(folder: Path, suffix: str) -> list[Path]:
     """A folder's visible entries with this suffix in any letter case, in name order."""
-    found = folder.iterdir() if folder.is_dir() else ()
-    return sorted(path for path in found if path.name.lower().endswith(suffix) and path.name[0] != ".")
+    names = os.listdir(folder) if folder.is_dir() else ()  # noqa: PTH208  (a Path for each of 100,000 names is slow)
+    return [
+        folder / name for name in sorted(name for name in names if name.lower().endswith(suffix) and name[0] != ".")
+    ]
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [folder / name for name in sorted(next(os.walk(folder), ("", [], []))[1])]
 
 
 def child(folder: Path, *names: str) -> Path:
-    """Step down through names in any letter case."""
+    """Step down through folders in any letter case."""
     for name in names:
-        folder = next((path for path in entries(folder) if path.name.lower() == name.lower()), folder / name)
+        folder = next((path for path in subfolders(folder) if path.name.lower() == name.lower()), folder / name)
     return folder
 
 
@@ -82,3 +89,7 @@ def names_in(*folders: Path) -> tuple[str, ...]:
 
 def _portable(listed: str) -> PurePosixPath:
     return PurePosixPath(listed.strip('"').replace("\\", "/"))
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()

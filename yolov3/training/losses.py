@@ -13,7 +13,7 @@ from yolov3.training import assign
 
 Terms = dict[str, Tensor]
 NO_OBJECT_WEIGHT = 100
-BOX_WEIGHT, CLASS_WEIGHT, CONF_WEIGHT = 5.0, 0.5, 1.0
+BOX_WEIGHT, CLASS_WEIGHT, CONF_WEIGHT = 10.0, 0.5, 1.0
 
 
 class HeadOutput:

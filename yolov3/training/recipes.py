@@ -62,7 +62,7 @@ def _default(gpu: bool) -> Recipe:
         loss="iou",
         optimizer="muon",
         lr=4e-3,
-        decay=0.05,
+        decay=0.2,
         batch=32 if gpu else 8,
         schedule=lambda step, done: min(1, (step + 1) / 30) * min(1, max(0.01, (1 - done) / 0.7)),
         augmentation=Augmentation(scale=(0.7, 1.4), aspect=1.2, hue=0.03, saturation=1.5, exposure=1.4, mosaic=0.3),
