@@ -121,7 +121,9 @@ class _Field:
     def _check(self) -> tuple[dict[str, float], int]:
         """Compare every peer with us on a frame at the network's size, which nobody resizes."""
         frames = [self.plan.picture(0, *self.full[::-1])] * self.ours.batch
-        scores = self.built[OURS, None][1](frames, 1e-4)[0].scores[:CHECKED]
+        for probe in (self.plan.conf, 0.05, 0.01, 1e-3, 1e-4):
+            if len(scores := self.built[OURS, None][1](frames, probe)[0].scores[:CHECKED]) == CHECKED:
+                break
         conf = min(self.plan.conf, 0.99 * float(scores.min(initial=1)))
         found = {name: run(frames, conf)[0] for (name, _), (_, run) in self.built.items()}
         return {name: agreement(found[OURS], theirs, self.ours.precision) for name, theirs in found.items()}, len(
