@@ -1,6 +1,5 @@
 """Writing the same network in the forms that the peers load."""
 
-import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,6 +13,7 @@ from yolo_bench.setup import Head, Setup
 from yolo_export import rewrites
 from yolo_export.graphs import forget_the_trace, nodes_of, tidy
 from yolo_export.quantise import hidden_convolutions
+from yolo_export.quiet import muted
 from yolo_export.recover import recover_model
 from yolo_export.trace import trace_network
 from yolo_runtime.images import Pixels
@@ -74,8 +74,7 @@ def _stock_int8(setup: Setup, graph: ir.Graph, inputs: Sequence[Any]) -> None:
     feeds = iter([{"pixels": pixels} for pixels in inputs])
     reader = type("Reader", (), {"get_next": lambda _: next(feeds, None)})()
     heads = {conv.name for conv in nodes_of(graph, "Conv")} - set(hidden_convolutions(graph))
-    logging.disable(logging.WARNING)
-    try:
+    with muted("root"):
         quantization.quantize_static(
             setup.file("plain"),
             setup.file("ort-int8"),
@@ -85,8 +84,6 @@ def _stock_int8(setup: Setup, graph: ir.Graph, inputs: Sequence[Any]) -> None:
             weight_type=quantization.QuantType.QInt8,
             nodes_to_exclude=list(heads),
         )
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def _nncf(setup: Setup, graph: ir.Graph, inputs: Sequence[Any]) -> None:

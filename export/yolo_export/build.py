@@ -1,8 +1,6 @@
 """Which rewrites each target gets, and writing the result."""
 
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 import onnx
@@ -62,15 +60,3 @@ def append_metadata(path: Path, info: ModelInfo) -> None:
     onnx.helper.set_model_props(entries, info.entries())
     with path.open("ab") as file:
         file.write(entries.SerializeToString())
-
-
-@contextmanager
-def muted() -> Iterator[None]:
-    """Hold back the runtime's advice while it runs a scratch file that the user will never see."""
-    log = logging.getLogger("yolo")
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)

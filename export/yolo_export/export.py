@@ -6,10 +6,11 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from yolo_export.build import append_metadata, build_graph, muted, write_graph
+from yolo_export.build import append_metadata, build_graph, write_graph
 from yolo_export.int8 import Int8Report, export_int8
 from yolo_export.options import ExportOptions
 from yolo_export.parity import Parity, verify
+from yolo_export.quiet import muted
 from yolo_runtime.diagnosis import problem
 from yolo_runtime.errors import YoloError
 from yolo_runtime.files import StrPath, protect_inputs, replacing

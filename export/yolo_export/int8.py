@@ -13,10 +13,11 @@ from torch import Tensor
 
 from yolo_export.accuracy import Judge, find_images
 from yolo_export.assemble import assemble, runnable
-from yolo_export.build import muted, surroundings, tuned, write_graph
+from yolo_export.build import surroundings, tuned, write_graph
 from yolo_export.graphs import nodes_of
 from yolo_export.options import ExportOptions
 from yolo_export.quantise import Floats, Observed, equalise, hidden_convolutions, observe, quantised
+from yolo_export.quiet import muted
 from yolo_export.trace import output_shapes, trace_network
 from yolo_runtime import Detector, YoloError
 from yolo_runtime.images import read_image

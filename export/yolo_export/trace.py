@@ -1,10 +1,8 @@
 """Tracing the PyTorch code: the network, and the fit and postprocessing that surround it."""
 
-import logging
 import re
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -13,6 +11,7 @@ from onnxscript import opset18
 from torch import Tensor, nn
 
 from yolo_export.graphs import OPSET, Ops, nodes_of, tidy
+from yolo_export.quiet import muted
 from yolo_runtime.detections import CONF, IOU
 from yolo_runtime.metadata import CANDIDATES, RESULTS, ModelInfo
 from yolov3.cfg import Cfg
@@ -107,7 +106,8 @@ def _suppress(boxes: Any, scores: Any, conf: Any, iou: Any, limit: int) -> Any:
 
 
 def _trace(module: nn.Module, example: Any, inputs: Sequence[str], outputs: Sequence[str], **options: Any) -> ir.Graph:
-    with _quiet():
+    # The exporter remarks on torchvision being absent, and on its own deprecations.
+    with muted("torch.onnx"), warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             module.eval(),
             example,
@@ -119,16 +119,3 @@ def _trace(module: nn.Module, example: Any, inputs: Sequence[str], outputs: Sequ
         )
     assert program is not None
     return program.model.graph
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter remarks on torchvision being absent and on its own deprecations, which users cannot act on."""
-    log = logging.getLogger("torch.onnx")
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        log.setLevel(level)

@@ -94,10 +94,8 @@ def main(
     with closing(detect_sources(detector, sources, keep, reconnect, workers)) as results, _progress(sources) as advance:
         _write_all(results, open_writers, advance, tally)
     if tally.frames:
-        rate, failed = (
-            tally.frames / (time.monotonic() - began),
-            f"; {tally.failures} unreadable" * bool(tally.failures),
-        )
+        rate = tally.frames / (time.monotonic() - began)
+        failed = f"; {tally.failures} unreadable" if tally.failures else ""
         done = f"{tally.detections} detections in {tally.frames} frame{'s' * (tally.frames != 1)}"
         click.echo(f"{done}, {rate:.1f} frames/s on {detector.provider}{failed}", err=True)
     sys.exit(130 if tally.interrupted else 1 if tally.failures else 0)

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from support import invoke
 from yolo_bench import timing
@@ -36,6 +37,12 @@ def test_seeded_int8_runs_beside_the_int8_peers(tmp_path):
     assert [row["name"] for row in case["rows"]] == ["yolov3-deploy", "onnxruntime int8", "OpenVINO NNCF int8"], case[
         "skipped"
     ]
+
+
+def test_torch_compile_gets_the_network_as_one_graph(small):
+    pixels = torch.rand(1, 3, 96, 96)
+    compiled = torch.compile(small.network, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(pixels), small.network(pixels))
 
 
 def test_rounds_are_interleaved_after_a_warm_up():

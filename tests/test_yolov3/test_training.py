@@ -1,4 +1,5 @@
 import csv
+import functools
 import itertools
 import json
 import signal
@@ -81,6 +82,14 @@ def test_a_resumed_run_equals_an_unbroken_one(settings, tmp_path, monkeypatch):
     assert [progress.step for progress in resume(tmp_path / "broken")] == list(range(8, 25))
     assert (tmp_path / "broken/last.weights").read_bytes() == (tmp_path / "whole/last.weights").read_bytes()
     assert list(resume(tmp_path / "broken")) == []
+
+
+def test_workers_change_nothing_and_can_be_spawned(settings, tmp_path, monkeypatch):
+    list(train(replace(settings, epochs=1), tmp_path / "alone"))
+    spawning = functools.partial(torch.utils.data.DataLoader, multiprocessing_context="spawn")
+    monkeypatch.setattr(torch.utils.data, "DataLoader", spawning)
+    list(train(replace(settings, epochs=1, workers=1), tmp_path / "helped"))
+    assert (tmp_path / "helped/last.weights").read_bytes() == (tmp_path / "alone/last.weights").read_bytes()
 
 
 def test_ctrl_c_says_how_to_resume(settings, tmp_path):

@@ -56,7 +56,9 @@ class Batches(torch.utils.data.Dataset[Batch]):
     """Indexed by step. Each process gets its own share of the step's images."""
 
     def __init__(self, samples: Sequence[Sample], fit: Fit, recipe: Recipe, team: Team, seed: int, cache: int) -> None:
-        self.samples, self.fit, self.recipe, self.rank, self.seed = samples, fit, recipe, team.rank, seed
+        self.samples, self.fit, self.rank, self.seed = samples, fit, team.rank, seed
+        # Not the whole recipe: workers that are spawned get this object by pickle, which takes no schedule.
+        self.augmentation, self.random_sizes = recipe.augmentation, recipe.random_sizes
         self.share = math.ceil(recipe.batch / team.size)
         self.batch = self.share * team.size
         self.steps_per_epoch = math.ceil(len(samples) / self.batch)
@@ -65,7 +67,7 @@ class Batches(torch.utils.data.Dataset[Batch]):
 
     def __getitem__(self, step: int) -> Batch:
         fit, window = self.fit, self.window
-        if self.recipe.random_sizes:
+        if self.random_sizes:
             factor = RANDOM_SIZE_RANGE ** np.random.default_rng([self.seed, 0, step // RANDOM_SIZE_STEPS]).uniform(
                 -1, 1
             )
@@ -78,7 +80,7 @@ class Batches(torch.utils.data.Dataset[Batch]):
         for slot, index in enumerate(order):
             rng = np.random.default_rng([self.seed, 1, step, self.rank * self.share + slot])
             picks = [*rng.integers(len(self.samples), size=3), index]
-            picture, found = augment(functools.partial(self._next, picks), window, fit, self.recipe.augmentation, rng)
+            picture, found = augment(functools.partial(self._next, picks), window, fit, self.augmentation, rng)
             images.append(picture)
             truths.append(np.insert(found, 0, slot, axis=1))
         return Batch(torch.from_numpy(np.stack(images)), torch.from_numpy(np.concatenate(truths)))
@@ -86,6 +88,10 @@ class Batches(torch.utils.data.Dataset[Batch]):
     def _next(self, picks: list[int]) -> tuple[Sample, Pixels]:
         index = int(picks.pop())
         return self.samples[index], self.cache.get(index, self.samples[index])
+
+
+def start_worker(_: int) -> None:
+    cv2.setNumThreads(0)  # OpenCV's thread pool does not survive a fork
 
 
 def crop_size(samples: Sequence[Sample], fit: Fit) -> tuple[int, int]:

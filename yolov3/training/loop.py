@@ -16,7 +16,7 @@ from yolov3.data.dataset import Dataset
 from yolov3.model import Model
 from yolov3.run_folder import RunFolder
 from yolov3.scoring import Scores
-from yolov3.training.batches import Batches
+from yolov3.training.batches import Batches, start_worker
 from yolov3.training.journal import Journal, Row
 from yolov3.training.learner import Learner
 from yolov3.training.losses import Terms
@@ -92,6 +92,7 @@ class Loop:
             batch_size=None,
             sampler=itertools.count(state.step),
             num_workers=self.workers,
+            worker_init_fn=start_worker,
             pin_memory=self.team.device.type == "cuda",
         )
         for batch in loader:
