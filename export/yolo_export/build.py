@@ -42,8 +42,7 @@ def tuned(network: ir.Graph, info: ModelInfo) -> ir.Graph:
 def surroundings(cfg: Cfg, info: ModelInfo) -> ir.Graph:
     graph = trace_surroundings(cfg, info)
     if info.target == "cpu":
-        # Gathering pays from 12 on onnxruntime, but sooner on OpenVINO, which int8 files may run on.
-        rewrites.gather_large_frames(graph, ratio=8 if info.precision == "int8" else 12)
+        rewrites.gather_large_frames(graph)
         tidy(graph)
     return graph
 

@@ -4,6 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from yolo_export.graphs import OPSET, Ops, array_of, inputs_of, nodes_of, replace_value, set_array
+from yolo_runtime.metadata import GATHER_SETTING
+
+GATHER_FROM_RATIO = 12  # frame pixels per resized pixel, above which onnxruntime gathers faster than it casts them all
 
 
 def pool_before_activation(graph: ir.Graph) -> None:
@@ -56,11 +59,8 @@ def to_half(graph: ir.Graph) -> None:
         graph.outputs[index].dtype = ir.DataType.FLOAT
 
 
-def gather_large_frames(graph: ir.Graph, ratio: int) -> None:
-    """Bilinear resizing reads four pixels per output, so on a large frame pick those out while they are still bytes.
-
-    A frame is large when it has over `ratio` times the pixels of its resized form.
-    """
+def gather_large_frames(graph: ir.Graph) -> None:
+    """Bilinear resizing reads four pixels per output, so on a large frame pick those out while they are still bytes."""
     (resize,), op = nodes_of(graph, "Resize"), Ops(graph)
     images, sizes = graph.inputs[0], inputs_of(resize)[-1]
     frame, wanted = op("Shape", images, start=1, end=3), op("Slice", sizes, [2], [4])
@@ -74,6 +74,7 @@ def gather_large_frames(graph: ir.Graph, ratio: int) -> None:
     for branch in (whole, gathered):
         branch.graph.outputs[0].dtype = ir.DataType.FLOAT
 
+    ratio = op.constant(GATHER_FROM_RATIO, GATHER_SETTING)
     large = op("Greater", op("ReduceProd", frame), op("Mul", op("ReduceProd", wanted), ratio))
     replace_value(resize.outputs[0], op("If", large, then_branch=gathered.graph, else_branch=whole.graph))
 

@@ -10,8 +10,9 @@ from yolo_runtime.detections import Detections
 from yolo_runtime.engine import Engine, Job
 from yolo_runtime.errors import YoloError
 from yolo_runtime.hot_shapes import HotShapes
-from yolo_runtime.metadata import CANDIDATES, ModelInfo
+from yolo_runtime.metadata import CANDIDATES, GATHER_SETTING, ModelInfo
 
+GATHER_FROM_RATIO = 2
 CONVERTER = "openvino.tools.ovc"
 
 
@@ -41,7 +42,7 @@ class OpenVinoEngine(Engine):
         self._core, self._lock, self._fixed = self._ov.Core(), threading.Lock(), HotShapes[Any]()
         try:
             self._model = self._core.read_model(path.read_bytes())
-            self._expose_thresholds()
+            self._adapt_constants()
             self._general = self._compile(None)
         except RuntimeError as error:
             cause = " ".join(str(error).split())[-300:]
@@ -55,10 +56,13 @@ class OpenVinoEngine(Engine):
             results = [outputs[name] for name in self.outputs]
             return self.finish(job, results, lambda index: [outputs[name][index] for name in CANDIDATES])
 
-    def _expose_thresholds(self) -> None:
-        """OpenVINO reads an input that has a default as a constant."""
+    def _adapt_constants(self) -> None:
+        """OpenVINO reads an input that has a default as a constant, and is slow at resizing a whole frame."""
         for node in self._model.get_ops():
-            if node.get_type_name() == "Constant" and (name := node.get_friendly_name()) in ("conf", "iou"):
+            name = node.get_friendly_name() if node.get_type_name() == "Constant" else None
+            if name == GATHER_SETTING:
+                self._ov.utils.replace_node(node, self._ov.opset13.constant(GATHER_FROM_RATIO, self._ov.Type.i64))
+            elif name in ("conf", "iou"):
                 parameter = self._ov.op.Parameter(self._ov.Type.f32, self._ov.Shape([]))
                 for reader in node.output(0).get_target_inputs():
                     reader.replace_source_output(parameter.output(0))
