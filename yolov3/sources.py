@@ -126,7 +126,7 @@ def _with_fit(cfg: Cfg, stored: Header | Checkpoint, fit: str | None) -> Cfg:
     if fit not in (None, "letterbox", "stretch"):
         raise YoloError(f"fit: {fit!r} is unknown; use letterbox or stretch")
     if fit:
-        letterbox, reason = fit == "letterbox", "as asked"
+        letterbox, reason = fit == "letterbox", "as given"
     elif cfg.letterbox is not None:
         letterbox, reason = cfg.letterbox, "from the cfg's letter_box"
     elif isinstance(stored, Checkpoint):

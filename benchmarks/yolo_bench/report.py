@@ -19,7 +19,7 @@ from yolo_runtime.overlap import usable_cores
 
 PACKAGES = [OURS, "onnxruntime", "onnxruntime-gpu", "torch", "opencv-python-headless", "opencv-python", "openvino"]
 PACKAGES += ["nncf", "numpy", "tensorrt-cu13", "nvidia-cudnn-cu13"]
-COLUMNS = {"p50_ms": "p50 ms", "p95_ms": "p95", "p99_ms": "p99", "images_per_second": "images/s", "detections": "boxes"}
+COLUMNS = {"p50_ms": "p50 ms", "p95_ms": "p95", "p99_ms": "p99", "images_per_second": "img/s", "detections": "boxes"}
 COLUMNS |= {"same_boxes": "same", "startup_s": "start s", "peak_mb": "peak MB"}
 FORMATS = {"images_per_second": ".1f", "detections": "d", "same_boxes": ".0%", "peak_mb": "d"}
 

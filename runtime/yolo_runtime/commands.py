@@ -89,9 +89,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, text
     from rich.console import Console
     from rich.table import Table
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
     for index, title in enumerate(header):
-        table.add_column(title, justify="left" if index < text_columns else "right", overflow="fold")
+        table.add_column(title, justify="left" if index < text_columns else "right")
     for row in rows:
         table.add_row(*map(str, row))
-    Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 160).print(table)
+    Console(markup=False, highlight=False, emoji=False, width=200).print(table)
