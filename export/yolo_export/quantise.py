@@ -96,18 +96,16 @@ def quantised(network: ir.Graph, observed: Observed, chosen: Collection[str | No
     grids = _Grids(Ops(graph), observed, symmetric=tensorrt)
     for node in list(graph):
         maps = [(index, value) for index, value in enumerate(node.inputs) if value and not is_constant(value)]
-        if node.op_type == "Conv" and node.name in chosen:
+        on_integers = node.op_type in ON_INTEGERS and all(value in grids.outputs for _, value in maps)
+        if node.name in chosen:
             _quantise_weights(grids, node)
         elif node.op_type == "Add" and tensorrt:
             maps = maps[1:] if any(reader.name in chosen for reader in maps[-1][1].consumers()) else []
-        elif tensorrt or node.op_type not in ON_INTEGERS or not all(value in grids.outputs for _, value in maps):
+        else:
             maps = [(index, value) for index, value in maps if value in grids.outputs]
-            for index, value in maps:
-                node.replace_input_with(index, grids.rounded(value))
-            continue
         for index, value in maps:
             node.replace_input_with(index, grids.rounded(value))
-        if not tensorrt:
+        if not tensorrt and (on_integers or node.name in chosen):
             grids.outputs.add(node.outputs[0])
             if node.op_type in SELECTING:
                 grids.keep(maps[0][1], node.outputs[0])

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from yolo_export.graphs import Ops, inputs_of, is_constant, replace_value, traced_shape
 
 # Where the polynomials are evaluated, besides infinity. Pairs of reciprocals keep the rounding error low.
-POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 0.5), 4: (0, 0.625, -0.625, 1.6, -1.6)}
+POINTS = {3: (0, 1, -1, 0.5), 4: (0, 0.625, -0.625, 1.6, -1.6)}
 POINTWISE = ("LeakyRelu", "Relu", "Sigmoid", "Mish", "Add")
 
 

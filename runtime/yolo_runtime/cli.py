@@ -1,12 +1,11 @@
 """The `yolo-detect` command."""
 
-import itertools
 import logging
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,14 +15,13 @@ from yolo_runtime import writers
 from yolo_runtime.commands import PATH, SETTINGS, provider_option, refusing, version_option
 from yolo_runtime.detections import CONF, IOU
 from yolo_runtime.detector import Detector
-from yolo_runtime.diagnosis import installed_version
 from yolo_runtime.errors import YoloError
-from yolo_runtime.files import protect_inputs
 from yolo_runtime.frames import Failure
-from yolo_runtime.inputs import LISTED, Source, list_sources
+from yolo_runtime.inputs import Source, list_sources
 from yolo_runtime.jobs import RECONNECT_SECONDS, Filter, Result, detect_sources
 from yolo_runtime.metadata import read_info
 from yolo_runtime.overlap import Behind, usable_cores
+from yolo_runtime.progress import progress_bar
 from yolo_runtime.providers import choose_provider
 
 EXAMPLES = """\b
@@ -47,7 +45,7 @@ class _Tally:
 @click.command(context_settings=SETTINGS, epilog=EXAMPLES)
 @click.argument("model", type=PATH)
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
-@click.option("--json", "json_path", type=PATH, help="Write JSON Lines, one per image or frame; - for stdout.")
+@click.option("--json", "json_out", metavar="PATH", help="Write JSON Lines, one per image or frame; - for stdout.")
 @click.option("--coco", type=PATH, help="Write COCO results JSON.")
 @click.option("--draw", type=PATH, metavar="DIR", help="Write annotated images and videos here.")
 @click.option("--conf", default=CONF, show_default=True, help="Keep scores above this.")
@@ -62,7 +60,7 @@ class _Tally:
 def main(
     model: Path,
     inputs: tuple[str, ...],
-    json_path: Path | None,
+    json_out: str | None,
     coco: Path | None,
     draw: Path | None,
     classes: str,
@@ -70,19 +68,21 @@ def main(
     reconnect: float,
     ray: bool,
     parquet: str | None,
-    **thresholds: float,
+    conf: float,
+    iou: float,
 ) -> None:
     """Find objects in images, folders, globs, video files, cameras (0, 1...) and stream URLs."""
-    keep = Filter(thresholds["conf"], thresholds["iou"], [name for name in classes.split(",") if name.strip()])
+    keep = Filter(conf, iou, [name for name in classes.split(",") if name.strip()])
     if ray or parquet:
-        if not ray or coco or draw or bool(json_path) == bool(parquet):
+        if not ray or coco or draw or bool(json_out) == bool(parquet):
             raise YoloError("--ray writes either --json DIR or --parquet DIR, and --parquet needs --ray")
-        _run_on_ray(model, inputs, keep, provider, parquet or str(json_path).replace(":/", "://", 1), bool(parquet))
+        _run_on_ray(model, inputs, keep, provider, str(parquet or json_out), bool(parquet))
         return
     provider, sources = choose_provider(provider, read_info(model)), list_sources(inputs)
+    json_path = Path(json_out) if json_out else None
+    writers.check_outputs([path for path in (json_path, coco) if path], draw, model, sources)
     workers = _workers(provider, sources)
     detector = Detector(model, provider, threads=max(1, usable_cores() - workers + 1) if workers > 1 else None)
-    _check_outputs([path for path in (json_path, coco) if path], draw, model, sources)
     began, tally = time.monotonic(), _Tally()
 
     def open_writers(stack: ExitStack) -> list[writers.Writer]:
@@ -91,7 +91,10 @@ def main(
         opened += [stack.enter_context(writers.drawings(draw))] if draw else []
         return opened or [writers.summary]
 
-    with closing(detect_sources(detector, sources, keep, reconnect, workers)) as results, _progress(sources) as advance:
+    with (
+        closing(detect_sources(detector, sources, keep, reconnect, workers)) as results,
+        progress_bar(sources) as advance,
+    ):
         _write_all(results, open_writers, advance, tally)
     if tally.frames:
         rate = tally.frames / (time.monotonic() - began)
@@ -138,41 +141,6 @@ def _write_all(
                     advance()
             except KeyboardInterrupt:
                 tally.interrupted = True
-
-
-def _check_outputs(files: Sequence[Path], draw: Path | None, model: Path, sources: Sequence[Source]) -> None:
-    if draw and draw.is_file():
-        raise YoloError(f"{draw}: is a file; --draw takes a folder")
-    if len({path.resolve() for path in files}) < len(files):
-        raise YoloError(f"{files[0]}: --json and --coco would overwrite each other; give each its own file")
-    for path in files:  # `--json *.jpg` makes the first photo the output
-        if path.suffix.lower() in LISTED | {".onnx"}:
-            raise YoloError(f"{path}: this would put JSON in place of an image, video or model; name a .json or .jsonl")
-    drawn = (draw / source.name for source in sources) if draw else ()
-    protect_inputs(itertools.chain(files, drawn), itertools.chain([model], (Path(s.location) for s in sources)))
-
-
-@contextmanager
-def _progress(sources: Sequence[Source]) -> Iterator[Callable[[], None]]:
-    if not sys.stderr.isatty() or [source.kind for source in sources] == ["image"]:
-        yield lambda: None
-        return
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    counts = [_frame_count(source) for source in sources]
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
-        task = bar.add_task("detecting", total=None if None in counts else sum(filter(None, counts)))
-        yield lambda: bar.advance(task)
-
-
-def _frame_count(source: Source) -> int | None:
-    if source.kind != "video" or not installed_version("av"):
-        return 1 if source.kind == "image" else None
-    from yolo_runtime.video import frame_count
-
-    return frame_count(source)
 
 
 def _run_on_ray(

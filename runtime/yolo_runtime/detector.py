@@ -3,9 +3,11 @@
 import logging
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from yolo_runtime.detections import CONF, IOU, Detections
 from yolo_runtime.engine import Job
@@ -67,7 +69,7 @@ class Detector:
             group = waiting.pop(kind)
             found.update(zip(group, self._engine.run(Job(list(group.values()), conf, iou)), strict=True))
 
-        for index, frame in enumerate(map(self._accept, _several(frames))):
+        for index, frame in enumerate(self._accept_all(frames, held=True)):
             waiting[_kind(frame)][index] = frame
             if len(waiting[_kind(frame)]) == self._most(frame, self._engine.max_batch):
                 run(_kind(frame))
@@ -82,7 +84,7 @@ class Detector:
     ) -> Iterator[Detections]:
         """Yield each frame's detections in order. On a GPU, one frame's upload overlaps the last one's compute.
 
-        With `batch` over 1, up to that many consecutive frames of one size run together; they must be distinct arrays.
+        With `batch` over 1, up to that many consecutive frames of one size run together.
         """
         check_thresholds(conf, iou)
         started: deque[Callable[[], list[Detections]]] = deque()
@@ -95,7 +97,7 @@ class Detector:
 
     def _runs_of_one_kind(self, frames: Iterable[Any], batch: int) -> Iterator[list[Any]]:
         group: list[Any] = []
-        for frame in map(self._accept, _several(frames)):
+        for frame in self._accept_all(frames, held=batch > 1):
             if group and _kind(frame) != _kind(group[0]):
                 yield group
                 group = []
@@ -105,6 +107,14 @@ class Detector:
                 group = []
         if group:
             yield group
+
+    def _accept_all(self, frames: Iterable[Any], *, held: bool) -> Iterator[Any]:
+        """Arrays from an iterator are copied if they are `held` for a batch: it may refill one buffer each time."""
+        if isinstance(frames, str) or not isinstance(frames, Iterable) or getattr(frames, "ndim", 4) != 4:
+            raise YoloError("frames: this is one frame; put it in a list, or call the detector with it")
+        copies = held and not isinstance(frames, Sequence | np.ndarray)
+        for frame in map(self._accept, frames):
+            yield frame.copy() if copies and isinstance(frame, np.ndarray) else frame
 
     def _accept(self, frame: Any) -> Any:
         if not hasattr(frame, "__dlpack_device__") or frame.__dlpack_device__()[0] != DLPACK_CUDA:
@@ -136,9 +146,3 @@ def check_thresholds(conf: float, iou: float) -> None:
 
 def _kind(frame: Any) -> object:
     return type(frame), frame.shape
-
-
-def _several(frames: Iterable[Any]) -> Iterable[Any]:
-    if isinstance(frames, str) or not isinstance(frames, Iterable) or getattr(frames, "ndim", 4) != 4:
-        raise YoloError("frames: this is one frame; put it in a list, or call the detector with it")
-    return frames

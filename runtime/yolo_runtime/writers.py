@@ -1,5 +1,6 @@
 """The outputs of `yolo-detect`. Each is a context manager that yields a function to call with every result."""
 
+import itertools
 import json
 import sys
 from collections import Counter
@@ -10,12 +11,25 @@ from typing import TextIO
 
 from yolo_runtime.coco import category_ids
 from yolo_runtime.draw import draw
-from yolo_runtime.files import replacing
-from yolo_runtime.inputs import Source
+from yolo_runtime.errors import YoloError
+from yolo_runtime.files import protect_inputs, replacing
+from yolo_runtime.inputs import LISTED, Source
 from yolo_runtime.jobs import Result
 
 Writer = Callable[[Result], None]
 STDOUT = Path("-")
+
+
+def check_outputs(files: Sequence[Path], draw: Path | None, model: Path, sources: Sequence[Source]) -> None:
+    if draw and draw.is_file():
+        raise YoloError(f"{draw}: is a file; --draw takes a folder")
+    if len({path.resolve() for path in files}) < len(files):
+        raise YoloError(f"{files[0]}: --json and --coco would overwrite each other; give each its own file")
+    for path in files:  # `--json *.jpg` makes the first photo the output
+        if path.suffix.lower() in LISTED | {".onnx"}:
+            raise YoloError(f"{path}: this would put JSON in place of an image, video or model; name a .json or .jsonl")
+    drawn = (draw / source.name for source in sources) if draw else ()
+    protect_inputs(itertools.chain(files, drawn), itertools.chain([model], (Path(s.location) for s in sources)))
 
 
 @contextmanager

@@ -6,18 +6,21 @@ import onnx
 import pytest
 from PIL import Image
 
-from support import assert_same, frame, invoke
+from support import EVERY_KIND, assert_same, frame, invoke
 from yolo_export import accuracy, cli
 from yolo_export.assemble import runnable
 from yolo_export.export import export_onnx
 from yolo_export.options import ExportOptions
-from yolo_export.quantise import equalise, observe
+from yolo_export.quantise import equalise, hidden_convolutions, observe, quantised
 from yolo_export.recover import recover_model
 from yolo_export.trace import trace_network
 from yolo_runtime import Detector, YoloError
 from yolo_runtime.sessions import open_session, session_options
+from yolov3.cfg import parse_cfg
 from yolov3.data.formats import load_dataset
 from yolov3.evaluation import evaluate
+from yolov3.model import as_batch
+from yolov3.seeded import seeded_model
 from yolov3.sources import load_model
 
 
@@ -76,6 +79,17 @@ def test_equalising_keeps_the_float_result_and_evens_the_channels(small):
         np.testing.assert_allclose(ours, theirs, atol=1e-3)
     np.testing.assert_allclose(observed[name].high, observe(graph, [pixels])[name].high, rtol=1e-4)
     assert np.ptp(np.log(observed[name].high)) < 0.6 * spread
+
+
+@pytest.mark.parametrize("tensorrt", [False, True])
+def test_every_kind_of_layer_quantises(tensorrt):
+    model = seeded_model(parse_cfg(EVERY_KIND, ""))
+    graph, pixels = trace_network(model), model.fit.to_network(as_batch(frame(0, 64, 48))).contiguous().numpy()
+    (before,), observed = open_session(runnable(graph)).run(None, {"pixels": pixels}), observe(graph, [pixels])
+    equalise(graph, observed)
+    rounded = quantised(graph, observed, hidden_convolutions(graph), tensorrt=tensorrt)
+    (after,) = open_session(runnable(rounded)).run(None, {"pixels": pixels})
+    assert 0 < np.abs(after - before).mean() < 0.02
 
 
 def test_the_estimate_is_zero_for_equal_results_and_large_for_lost_ones(small):

@@ -102,12 +102,13 @@ def test_a_urls_secrets_stay_out_of_results_and_file_names():
     assert (source.label, source.name) == ("rtsp://127.0.0.1:554/../live", "live.mp4")
 
 
-def test_ctrl_c_leaves_valid_output(small_onnx, photos):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_leaves_valid_output(small_onnx, photos, stop):
     command = [Path(sys.executable).with_name("yolo-detect"), small_onnx, *["other"] * 20_000]
     with subprocess.Popen([*command, "--json", "out.jsonl", "--coco", "out.json", "--draw", "out"]) as process:
         while not Path("out/a-3.png").exists() and process.poll() is None:
             time.sleep(0.02)
-        process.send_signal(signal.SIGINT)
+        process.send_signal(stop)
     assert process.returncode == 130
     assert 3 <= len(lines("out.jsonl")) == len(list(Path("out").iterdir())) < 20_000
     assert len(json.loads(Path("out.json").read_text())) == sum(len(line["detections"]) for line in lines("out.jsonl"))

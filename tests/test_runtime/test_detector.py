@@ -42,6 +42,20 @@ def test_batches_and_streams_give_the_answers_of_single_calls(detector):
     assert detector.batch([]) == []
 
 
+def test_an_iterator_may_refill_one_buffer(small_onnx):
+    detector, frames = Detector(small_onnx, "cpu"), FRAMES[0:10:2]
+
+    def refilled():
+        buffer = np.empty_like(frames[0])
+        for one in frames:
+            buffer[...] = one
+            yield buffer
+
+    for several in (detector.batch(refilled()), detector.stream(refilled()), detector.stream(refilled(), batch=3)):
+        for found, one in zip(several, frames, strict=True):
+            assert_same(found, detector(one))
+
+
 def test_eight_threads_making_10000_calls_give_exactly_the_serial_answers(small_onnx):
     detector = Detector(small_onnx, "cpu", threads=1)
 

@@ -10,7 +10,7 @@ from PIL import Image
 from support import DATA, frame, needs_data
 from yolo_runtime import Detections, YoloError
 from yolo_runtime.draw import draw
-from yolo_runtime.images import as_pixels, image_size, read_image
+from yolo_runtime.images import FORMATS, as_pixels, image_size, read_image
 
 PICTURE = frame(0, 60, 40)
 # How a camera stores an upright picture under each EXIF orientation.
@@ -33,6 +33,12 @@ def test_every_exif_orientation_comes_upright_whatever_the_extension(tmp_path, o
 def test_a_damaged_exif_block_does_not_lose_the_photo(tmp_path):
     Image.fromarray(PICTURE).save(tmp_path / "a.png", exif=b"Exif\0\0garbage!")
     assert (read_image(tmp_path / "a.png") == PICTURE).all()
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_every_listed_format_is_read(tmp_path, kind):
+    Image.fromarray(PICTURE).save(tmp_path / "a", kind, quality=95)
+    assert np.abs(read_image(tmp_path / "a").astype(int) - PICTURE).mean() < 10
 
 
 def test_other_modes_give_the_clean_files_pixels(tmp_path):
