@@ -19,7 +19,7 @@ ifdef CFG
 	$(BIN)/yolo-detect demo/model.onnx "$(IMAGE)" --draw demo/drawn --json demo/detections.jsonl
 	$(BIN)/yolo-bench demo/model.onnx --image "$(IMAGE)" --seconds 1
 else
-	$(BIN)/python -m yolov3.shapes demo/shapes
+	$(BIN)/python -m yolov3.synthetic.shapes demo/shapes
 	$(BIN)/yolo-train demo/shapes --model yolov3-tiny --size 256 --minutes 1 --out demo/run
 	$(BIN)/yolo-export onnx demo/run -o demo/model.onnx
 	$(BIN)/yolo-export verify demo/model.onnx demo/run --images demo/shapes/images/val
@@ -33,14 +33,15 @@ endif
 gpu-check:
 	PYTHON="$(PYTHON)" sh benchmarks/gpu_check.sh
 
+# OpenCV 5 has no Darknet importer, which the tests and the benchmark use as an independent reader.
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable '.[cpu,export,train,openvino]' 'opencv-python-headless<5'
+	$(BIN)/pip install --quiet --editable '.[cpu,openvino,train,bench]' 'opencv-python-headless<5'
 	touch $@
 
 .venv/tested: .venv/ready
-	$(BIN)/pip install --quiet --editable '.[video,ray,dev]'
+	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
 # The browser test also needs chromium on PATH, and skips without either.
@@ -48,7 +49,7 @@ examples/web/node_modules: examples/web/package.json
 	if command -v npm >/dev/null; then cd examples/web && npm install --no-package-lock --no-audit --no-fund && touch node_modules; fi
 
 # The real onnxruntime-gpu wheel on placeholder CUDA libraries. Other platforms skip those tests.
-.venv-cuda/ready: tests/dry_run/placeholder_cuda.py runtime/yolo_runtime/cudart.py
+.venv-cuda/ready: tests/dry_run/placeholder_cuda.py runtime/yolo_runtime/engines/gpu/cudart.py
 	mkdir -p .venv-cuda
 ifeq ($(shell uname -sm),Linux x86_64)
 	$(PYTHON) -m venv .venv-cuda

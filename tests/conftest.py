@@ -9,9 +9,9 @@ from hypothesis import settings
 from support import NAMES, SMALL, small_cfg, trained_files
 from yolo_export.export import export_onnx
 from yolo_export.options import ExportOptions
-from yolov3.seeded import seeded_model
-from yolov3.shapes import write_shapes
 from yolov3.sources import load_model
+from yolov3.synthetic.seeded import seeded_model
+from yolov3.synthetic.shapes import write_shapes
 from yolov3.training.runs import train
 from yolov3.training.settings import Settings
 

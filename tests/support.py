@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from yolov3.cfg import parse_cfg
-from yolov3.shapes import draw_shapes
+from yolov3.synthetic.shapes import draw_shapes
 
 ROOT = Path(__file__).parents[1]
 DATA = Path(os.environ.get("YOLO_TEST_DATA", ROOT.parent / "shared" / "data"))

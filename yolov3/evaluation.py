@@ -7,11 +7,11 @@ from pathlib import Path
 
 from yolo_runtime.detections import IOU
 from yolo_runtime.detector import Detector, check_thresholds
-from yolo_runtime.files import StrPath
 from yolo_runtime.images import read_image
-from yolo_runtime.overlap import map_ahead
+from yolo_runtime.support.files import StrPath
+from yolo_runtime.support.threads import map_ahead
 from yolov3.data.dataset import Dataset
-from yolov3.network import fold_batch_norm
+from yolov3.nn.network import fold_batch_norm
 from yolov3.scoring import EVAL_CONF, Scores, match_classes, score
 from yolov3.sources import load_model
 

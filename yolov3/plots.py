@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from PIL import Image
 
-from yolo_runtime.files import replacing
+from yolo_runtime.support.files import replacing
 from yolov3.scoring import RECALLS, Scores
 
 LEGEND_CLASSES = 12

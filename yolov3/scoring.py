@@ -12,7 +12,7 @@ from yolo_runtime.coco import canonical
 from yolo_runtime.detections import Detections
 from yolo_runtime.errors import YoloError
 from yolov3.data.dataset import Dataset, Sample
-from yolov3.names import numbered_names
+from yolov3.loading.names import numbered_names
 
 log = logging.getLogger("yolo")
 EVAL_CONF = 0.005

@@ -7,16 +7,14 @@ from pathlib import Path
 from torch import Tensor
 
 from yolo_runtime.errors import YoloError
-from yolo_runtime.files import StrPath, protect_inputs, write_text
-from yolov3 import official
+from yolo_runtime.support.files import StrPath, protect_inputs, write_text
 from yolov3.cfg import Cfg
-from yolov3.foreign import Checkpoint, read_checkpoint
-from yolov3.layers import MaxPool
-from yolov3.locate import find_cfg, find_files, names_beside
-from yolov3.model import Model
-from yolov3.names import numbered_names, read_anchors, read_names
-from yolov3.network import Darknet
-from yolov3.weights import (
+from yolov3.cfg.layers import MaxPool
+from yolov3.loading import official
+from yolov3.loading.foreign import Checkpoint, read_checkpoint
+from yolov3.loading.locate import find_cfg, find_files, names_beside
+from yolov3.loading.names import numbered_names, read_anchors, read_names
+from yolov3.loading.weights import (
     PJREDDIE,
     PYTORCH_YOLOV3,
     Header,
@@ -27,6 +25,8 @@ from yolov3.weights import (
     read_weights,
     write_weights,
 )
+from yolov3.nn.model import Model
+from yolov3.nn.network import Darknet
 
 log = logging.getLogger("yolo")
 

@@ -18,7 +18,7 @@ from yolo_runtime import Detections, Detector
 from yolo_runtime.detections import CONF
 from yolo_runtime.images import Pixels, read_image
 from yolo_runtime.metadata import read_info
-from yolov3.shapes import draw_shapes
+from yolov3.synthetic.shapes import draw_shapes
 
 if TYPE_CHECKING:
     from yolo_bench.peer_files import PeerFiles
@@ -52,12 +52,12 @@ def benchmark(path: Path, label: str, plan: Plan) -> Iterator[Case]:
     sizes = [*plan.frames, (round(720 * info.width / info.height), 720)] if info.fit == "letterbox" else plan.frames
     with tempfile.TemporaryDirectory() as folder:
         for batch in plan.batches:
-            field = _Field(Setup(path, plan.provider, info.precision, batch), Path(folder), plan)
+            field = _Comparison(Setup(path, plan.provider, info.precision, batch), Path(folder), plan)
             for size in dict.fromkeys(sizes):
                 yield {"model": label, "precision": info.precision, "provider": plan.provider} | field.case(*size)
 
 
-class _Field:
+class _Comparison:
     """Our file and its peers at one batch size."""
 
     def __init__(self, ours: Setup, folder: Path, plan: Plan) -> None:

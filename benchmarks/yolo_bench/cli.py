@@ -12,13 +12,13 @@ import click
 from yolo_bench import report
 from yolo_bench.cases import Case, Plan, benchmark
 from yolo_bench.doctor import examine
-from yolo_runtime.commands import PATH, SETTINGS, choice, parse_size, provider_option, refusing, version_option
 from yolo_runtime.detections import CONF
-from yolo_runtime.diagnosis import GPU_ONLY, installed_version, problem
+from yolo_runtime.engines.diagnosis import GPU_ONLY, installed_version, problem
+from yolo_runtime.engines.providers import choose_provider, require_provider
 from yolo_runtime.errors import YoloError
-from yolo_runtime.files import protect_inputs, write_text
 from yolo_runtime.metadata import read_info
-from yolo_runtime.providers import choose_provider, require_provider
+from yolo_runtime.support.commands import PATH, SETTINGS, choice, parse_size, provider_option, refusing, version_option
+from yolo_runtime.support.files import protect_inputs, write_text
 
 SEEDED = ("yolov3-tiny", "yolov3", "yolov3-spp")
 

@@ -17,7 +17,7 @@ def ours(setup: Setup) -> Contender:
 
 
 def onnxruntime_plain(setup: Setup) -> Contender:
-    from yolo_runtime.sessions import CPU, open_session, session_options
+    from yolo_runtime.engines.sessions import CPU, open_session, session_options
 
     options = session_options(one_shape_flat_out=True)
     tuned = {
@@ -33,7 +33,7 @@ def onnxruntime_plain(setup: Setup) -> Contender:
 
 
 def openvino_plain(setup: Setup) -> Contender:
-    from yolo_runtime.openvino import compile_options, import_openvino
+    from yolo_runtime.engines.openvino import compile_options, import_openvino
 
     path = setup.file("nncf", ".xml") if setup.precision == "int8" else setup.file("plain")
     request = import_openvino().Core().compile_model(path, "CPU", compile_options()).create_infer_request()
@@ -67,9 +67,9 @@ def pytorch(setup: Setup, *, compiled: bool = False) -> Contender:
 
     from yolo_bench import host
     from yolov3.cfg import read_cfg
-    from yolov3.fit import Fit
-    from yolov3.network import Darknet
-    from yolov3.weights import read_header, read_weights
+    from yolov3.loading.weights import read_header, read_weights
+    from yolov3.nn.fit import Fit
+    from yolov3.nn.network import Darknet
 
     cfg, weights = read_cfg(setup.folder / "model.cfg"), setup.folder / "model.weights"
     network: Any = Darknet(cfg).eval()

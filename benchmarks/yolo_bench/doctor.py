@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from yolo_runtime.diagnosis import problem
-from yolo_runtime.providers import PROVIDERS
+from yolo_runtime.engines.diagnosis import problem
+from yolo_runtime.engines.providers import PROVIDERS
 
 ONNXRUNTIME_NAMES = {"cpu": "CPU", "cuda": "CUDA", "tensorrt": "Tensorrt"}
 
@@ -18,7 +18,7 @@ def examine() -> dict[str, str | None]:
 def _trial(provider: str) -> str | None:
     try:
         if provider == "openvino":
-            from yolo_runtime.openvino import import_openvino
+            from yolo_runtime.engines.openvino import import_openvino
 
             openvino = import_openvino()
             x = openvino.opset13.parameter([1], np.float32)
@@ -26,7 +26,7 @@ def _trial(provider: str) -> str | None:
                 np.zeros(1, np.float32)
             )[0]
         else:
-            from yolo_runtime.sessions import open_session, ort
+            from yolo_runtime.engines.sessions import open_session, ort
 
             sample = Path(ort.__file__).parent / "datasets" / "sigmoid.onnx"  # it ships with onnxruntime
             session = open_session(sample, [(f"{ONNXRUNTIME_NAMES[provider]}ExecutionProvider", {})])

@@ -9,16 +9,16 @@ from typing import Any
 import onnx_ir as ir
 
 from yolo_bench import host
+from yolo_bench.recover import recover_model
 from yolo_bench.setup import Head, Setup
-from yolo_export import rewrites
-from yolo_export.graphs import forget_the_trace, nodes_of, tidy
-from yolo_export.quantise import hidden_convolutions
+from yolo_export.graph import rewrites
+from yolo_export.graph.editing import forget_the_trace, nodes_of, tidy
+from yolo_export.graph.trace import trace_network
+from yolo_export.int8.quantise import hidden_convolutions
 from yolo_export.quiet import muted
-from yolo_export.recover import recover_model
-from yolo_export.trace import trace_network
+from yolo_runtime.engines.openvino import import_openvino
 from yolo_runtime.images import Pixels
-from yolo_runtime.openvino import import_openvino
-from yolov3.weights import write_weights
+from yolov3.loading.weights import write_weights
 
 
 class PeerFiles:

@@ -12,10 +12,10 @@ import click
 
 from yolo_bench.cases import Case
 from yolo_bench.setup import OURS
-from yolo_runtime import cudart
-from yolo_runtime.commands import print_table
-from yolo_runtime.diagnosis import installed_version
-from yolo_runtime.overlap import usable_cores
+from yolo_runtime.engines.diagnosis import installed_version
+from yolo_runtime.engines.gpu import cudart
+from yolo_runtime.support.commands import print_table
+from yolo_runtime.support.threads import usable_cores
 
 PACKAGES = [OURS, "onnxruntime", "onnxruntime-gpu", "torch", "opencv-python-headless", "opencv-python", "openvino"]
 PACKAGES += ["nncf", "numpy", "tensorrt-cu13", "nvidia-cudnn-cu13"]

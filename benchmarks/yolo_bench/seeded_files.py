@@ -6,9 +6,9 @@ from PIL import Image
 
 from yolo_export.export import export_onnx
 from yolo_export.options import ExportOptions
-from yolov3.architectures import architecture
-from yolov3.seeded import seeded_model
-from yolov3.shapes import draw_shapes
+from yolov3.cfg.architectures import architecture
+from yolov3.synthetic.seeded import seeded_model
+from yolov3.synthetic.shapes import draw_shapes
 
 CALIBRATION_IMAGES = 18
 

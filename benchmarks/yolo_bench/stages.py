@@ -8,17 +8,17 @@ import numpy as np
 import onnx_ir as ir
 
 from yolo_bench.timing import interleaved
-from yolo_export.graphs import tidy
+from yolo_export.graph.editing import tidy
 from yolo_runtime import Detector
 from yolo_runtime.detections import IOU
-from yolo_runtime.engine import Job
+from yolo_runtime.engines.engine import Request
+from yolo_runtime.engines.sessions import open_session
 from yolo_runtime.images import Pixels
-from yolo_runtime.sessions import open_session
 
 
 def profile_stages(path: Path, frames: Sequence[Pixels], conf: float, seconds: float) -> dict[str, float]:
     """Median milliseconds. `outside_network` is the share of the whole call that the network alone does not explain."""
-    graph, known = ir.load(path).graph, dict[str, Any](Job(frames, conf, IOU).feed())
+    graph, known = ir.load(path).graph, dict[str, Any](Request(frames, conf, IOU).feed())
     maps = [name for name in ir.convenience.create_value_mapping(graph) if name.startswith("maps_")]
     detector = Detector(path, "cpu")
     calls: dict[str, Callable[[], object]] = {

@@ -10,12 +10,12 @@ import torch
 
 from yolo_export.parity import check_source
 from yolo_runtime import Detections, Detector, YoloError
-from yolo_runtime.files import StrPath
 from yolo_runtime.images import image_files, read_image
-from yolov3.boxes import box_iou
+from yolo_runtime.support.files import StrPath
 from yolov3.data.dataset import Dataset, Sample
 from yolov3.data.formats import load_dataset, recognise
-from yolov3.model import Model
+from yolov3.nn.boxes import box_iou
+from yolov3.nn.model import Model
 from yolov3.scoring import EVAL_CONF, match_classes, score
 
 T = TypeVar("T")

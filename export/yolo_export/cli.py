@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from yolo_export.options import CHOICES, ExportOptions
-from yolo_runtime.commands import (
+from yolo_runtime.detections import MAX_DETECTIONS
+from yolo_runtime.errors import YoloError
+from yolo_runtime.metadata import read_info
+from yolo_runtime.support.commands import (
     PATH,
     SETTINGS,
     choice,
@@ -17,13 +20,10 @@ from yolo_runtime.commands import (
     refusing,
     version_option,
 )
-from yolo_runtime.detections import MAX_DETECTIONS
-from yolo_runtime.errors import YoloError
-from yolo_runtime.metadata import read_info
-from yolov3.locate import find_cfg
+from yolov3.loading.locate import find_cfg
 
 if TYPE_CHECKING:
-    from yolov3.model import Model
+    from yolov3.nn.model import Model
 
 
 def source_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -6,18 +6,18 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from yolo_export.build import append_metadata, build_graph, write_graph
-from yolo_export.int8 import Int8Report, export_int8
+from yolo_export.graph.build import append_metadata, build_graph, write_graph
+from yolo_export.int8.search import Int8Report, export_int8
 from yolo_export.options import ExportOptions
 from yolo_export.parity import Parity, verify
 from yolo_export.quiet import muted
-from yolo_runtime.diagnosis import problem
+from yolo_runtime.engines.diagnosis import problem
 from yolo_runtime.errors import YoloError
-from yolo_runtime.files import StrPath, protect_inputs, replacing
-from yolo_runtime.heap import release_freed_memory
 from yolo_runtime.metadata import ModelInfo
-from yolov3.model import Model
-from yolov3.weights import checksum
+from yolo_runtime.support.files import StrPath, protect_inputs, replacing
+from yolo_runtime.support.heap import release_freed_memory
+from yolov3.loading.weights import checksum
+from yolov3.nn.model import Model
 
 log = logging.getLogger("yolo")
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import onnx
 
-from yolo_runtime.files import StrPath
 from yolo_runtime.metadata import read_info
+from yolo_runtime.support.files import StrPath
 from yolov3.cfg import Cfg, parse_cfg
-from yolov3.layers import Convolutional, Layer, MaxPool, Yolo
-from yolov3.locate import find_cfg
+from yolov3.cfg.layers import Convolutional, Layer, MaxPool, Yolo
+from yolov3.loading.locate import find_cfg
 
 
 @dataclass(frozen=True)

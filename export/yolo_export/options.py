@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from yolo_runtime.detections import MAX_DETECTIONS
 from yolo_runtime.errors import YoloError
-from yolo_runtime.files import StrPath
+from yolo_runtime.support.files import StrPath
 
 CHOICES = {
     "precision": ("fp32", "fp16", "int8"),

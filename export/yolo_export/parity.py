@@ -10,18 +10,18 @@ import onnx
 import torch
 from torch import Tensor
 
-from yolo_export.trace import head_names
+from yolo_export.graph.trace import head_names
 from yolo_runtime import Detections, Detector, YoloError
 from yolo_runtime.detections import CONF, IOU
-from yolo_runtime.files import StrPath
+from yolo_runtime.engines.sessions import open_session
 from yolo_runtime.images import Pixels, as_pixels
 from yolo_runtime.metadata import ModelInfo, read_info
-from yolo_runtime.sessions import open_session
-from yolov3.boxes import box_iou
-from yolov3.fit import clip
-from yolov3.model import Model
-from yolov3.shapes import draw_shapes
-from yolov3.weights import checksum
+from yolo_runtime.support.files import StrPath
+from yolov3.loading.weights import checksum
+from yolov3.nn.boxes import box_iou
+from yolov3.nn.fit import clip
+from yolov3.nn.model import Model
+from yolov3.synthetic.shapes import draw_shapes
 
 CANDIDATES_PER_FRAME = 100  # the threshold drops until this many pass, so a frame with no objects still tests
 LEAST_CONF = 1e-5  # below this, a runtime's sigmoid is mostly rounding
@@ -177,5 +177,4 @@ def _slack(scores: Tensor, limits: Limits) -> Tensor:
 
 
 def _zoom(model: Model, frame: Pixels) -> Tensor:
-    at = model.fit.place(*frame.shape[:2])
-    return torch.tensor([at.width / frame.shape[1], at.height / frame.shape[0]] * 2)
+    return torch.tensor(model.fit.scale(*frame.shape[:2]) * 2)

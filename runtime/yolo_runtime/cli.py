@@ -11,18 +11,17 @@ from pathlib import Path
 
 import click
 
-from yolo_runtime import writers
-from yolo_runtime.commands import PATH, SETTINGS, provider_option, refusing, version_option
 from yolo_runtime.detections import CONF, IOU
 from yolo_runtime.detector import Detector
+from yolo_runtime.engines.providers import choose_provider
 from yolo_runtime.errors import YoloError
-from yolo_runtime.frames import Failure
-from yolo_runtime.inputs import Source, list_sources
-from yolo_runtime.jobs import RECONNECT_SECONDS, Filter, Result, detect_sources
+from yolo_runtime.frames import Failure, Media
+from yolo_runtime.jobs import RECONNECT_SECONDS, Filter, Result, detect_sources, writers
+from yolo_runtime.jobs.inputs import list_sources
+from yolo_runtime.jobs.progress import progress_bar
 from yolo_runtime.metadata import read_info
-from yolo_runtime.overlap import Behind, usable_cores
-from yolo_runtime.progress import progress_bar
-from yolo_runtime.providers import choose_provider
+from yolo_runtime.support.commands import PATH, SETTINGS, provider_option, refusing, version_option
+from yolo_runtime.support.threads import BackgroundWorker, usable_cores
 
 EXAMPLES = """\b
 Examples:
@@ -104,7 +103,7 @@ def main(
     sys.exit(130 if tally.interrupted else 1 if tally.failures else 0)
 
 
-def _workers(provider: str, sources: Sequence[Source]) -> int:
+def _workers(provider: str, sources: Sequence[Media]) -> int:
     """How many frames to detect at once. Threads that share one frame stall whenever a decoder takes a core."""
     kinds = {source.kind for source in sources}
     if provider != "cpu" or kinds & {"camera", "url"}:
@@ -128,7 +127,7 @@ def _write_all(
             for writer in opened:
                 writer(result)
 
-        with closing(Behind(depth=4)) as behind:
+        with closing(BackgroundWorker(depth=4)) as behind:
             try:
                 for result in results:
                     if isinstance(result, Failure):

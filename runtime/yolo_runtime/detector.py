@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from yolo_runtime.detections import CONF, IOU, Detections
-from yolo_runtime.engine import Job
+from yolo_runtime.engines.engine import Request
+from yolo_runtime.engines.providers import choose_provider, open_engine
 from yolo_runtime.errors import YoloError
-from yolo_runtime.files import StrPath
 from yolo_runtime.images import as_pixels
 from yolo_runtime.metadata import read_info
-from yolo_runtime.providers import choose_provider, open_engine
+from yolo_runtime.support.files import StrPath
 
 log = logging.getLogger("yolo")
 DLPACK_CUDA = 2
@@ -57,7 +57,7 @@ class Detector:
     def __call__(self, frame: Any, conf: float = CONF, iou: float = IOU) -> Detections:
         """Keep scores above `conf`, and drop a box that overlaps a better one of its class by more than `iou`."""
         check_thresholds(conf, iou)
-        return self._reported(self._engine.run(Job([self._accept(frame)], conf, iou)))[0]
+        return self._reported(self._engine.run(Request([self._accept(frame)], conf, iou)))[0]
 
     def batch(self, frames: Iterable[Any], conf: float = CONF, iou: float = IOU) -> list[Detections]:
         """The answers of single calls, for any mix of sizes. Frames of one size run together."""
@@ -67,7 +67,7 @@ class Detector:
 
         def run(kind: object) -> None:
             group = waiting.pop(kind)
-            found.update(zip(group, self._engine.run(Job(list(group.values()), conf, iou)), strict=True))
+            found.update(zip(group, self._engine.run(Request(list(group.values()), conf, iou)), strict=True))
 
         for index, frame in enumerate(self._accept_all(frames, held=True)):
             waiting[_kind(frame)][index] = frame
@@ -89,7 +89,7 @@ class Detector:
         check_thresholds(conf, iou)
         started: deque[Callable[[], list[Detections]]] = deque()
         for group in self._runs_of_one_kind(frames, max(1, batch)):
-            started.append(self._engine.start(Job(group, conf, iou)))
+            started.append(self._engine.start(Request(group, conf, iou)))
             if len(started) == self._engine.in_flight:
                 yield from self._reported(started.popleft()())
         for wait in started:

@@ -22,11 +22,11 @@ import ray
 
 from yolo_runtime.detector import Detector
 from yolo_runtime.errors import YoloError
-from yolo_runtime.files import StrPath
 from yolo_runtime.images import SUFFIXES, read_image
-from yolo_runtime.inputs import list_sources
 from yolo_runtime.jobs import Filter
+from yolo_runtime.jobs.inputs import list_sources
 from yolo_runtime.metadata import read_info
+from yolo_runtime.support.files import StrPath
 
 DETECTION = pa.struct(
     [("box", pa.list_(pa.float64())), ("score", pa.float64()), ("class_id", pa.int64()), ("name", pa.string())]

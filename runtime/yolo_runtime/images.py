@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from yolo_runtime.errors import YoloError
-from yolo_runtime.files import StrPath
+from yolo_runtime.support.files import StrPath
 
 Pixels = NDArray[np.uint8]  # (height, width, 3)
 MAX_PIXELS = 175_000_000  # just under the size at which Pillow itself refuses

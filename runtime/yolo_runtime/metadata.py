@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import IO
 
 from yolo_runtime.errors import YoloError
-from yolo_runtime.files import require_file
+from yolo_runtime.support.files import require_file
 
 FORMAT = 1
 FORMAT_KEY = "yolov3_deploy_format"
 METADATA_FIELD = 14  # ModelProto.metadata_props
 GATHER_SETTING = "gather_from_ratio"  # a constant in CPU files that picks between two equal ways of resizing
 RESULTS = ("boxes", "scores", "class_ids", "count")
-CANDIDATES = ("all_boxes", "all_scores")  # on GPU targets, for finishing a frame whose `exact` is false
+DECODED_OUTPUTS = ("all_boxes", "all_scores")  # on GPU targets, for finishing a frame whose `exact` is false
 
 
 @dataclass(frozen=True)

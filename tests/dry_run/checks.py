@@ -18,9 +18,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from yolo_runtime import Detector, YoloError, cuda, hot_shapes, slots
+from yolo_runtime import Detector, YoloError
+from yolo_runtime.engines import hot_shapes
+from yolo_runtime.engines.gpu import cuda, slots
+from yolo_runtime.engines.sessions import open_session, ort
 from yolo_runtime.metadata import read_info
-from yolo_runtime.sessions import open_session, ort
 
 
 def frame(seed, height=40, width=56):

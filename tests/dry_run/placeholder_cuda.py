@@ -68,8 +68,10 @@ BODIES = {
     "cudaStreamIsCapturing": "(void *s, int *c) { *c = capturing; return 0; }",
     "__cudaGetKernel": "(void **k, void *f) { *k = f; return 0; }",
 }
-# What yolo_runtime.cudart calls, read from its source, so that the two cannot drift apart.
-OUR_CALLS = re.findall(r'"(cuda[A-Z]\w+)"', (Path(__file__).parents[2] / "runtime/yolo_runtime/cudart.py").read_text())
+# What yolo_runtime.engines.gpu.cudart calls, read from its source, so that the two cannot drift apart.
+OUR_CALLS = re.findall(
+    r'"(cuda[A-Z]\w+)"', (Path(__file__).parents[2] / "runtime/yolo_runtime/engines/gpu/cudart.py").read_text()
+)
 UNTRACED = ("Regist", "Unreg", "Config", "Error")
 
 

@@ -8,8 +8,8 @@ import torch
 from support import assert_same, frame
 from yolo_export.parity import verify
 from yolo_runtime import Detector
-from yolo_runtime.diagnosis import problem
-from yolo_runtime.hot_shapes import REPEATS
+from yolo_runtime.engines.diagnosis import problem
+from yolo_runtime.engines.hot_shapes import REPEATS
 from yolov3.training.runs import train
 from yolov3.training.settings import Settings
 

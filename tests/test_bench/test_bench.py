@@ -8,7 +8,7 @@ import torch
 from support import invoke
 from yolo_bench import timing
 from yolo_bench.cli import main
-from yolo_runtime import diagnosis
+from yolo_runtime.engines import diagnosis
 
 
 def test_every_peer_finds_our_boxes_and_the_ratio_is_the_smallest(small_onnx, tmp_path):

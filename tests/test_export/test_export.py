@@ -23,19 +23,20 @@ from support import (
     net,
     trained_files,
 )
-from yolo_export import build, cli, parity
+from yolo_bench.recover import recover_model
+from yolo_export import cli, parity
 from yolo_export.export import export_onnx
-from yolo_export.graphs import array_of, set_array
+from yolo_export.graph import build
+from yolo_export.graph.editing import array_of, set_array
 from yolo_export.options import ExportOptions
-from yolo_export.recover import recover_model
 from yolo_runtime import Detector, YoloError
+from yolo_runtime.engines.sessions import open_session
 from yolo_runtime.images import image_files, read_image
-from yolo_runtime.sessions import open_session
 from yolov3.cfg import parse_cfg, read_cfg
-from yolov3.fit import clip
-from yolov3.model import as_batch
-from yolov3.seeded import seeded_model
+from yolov3.nn.fit import clip
+from yolov3.nn.model import as_batch
 from yolov3.sources import load_model, save_darknet
+from yolov3.synthetic.seeded import seeded_model
 
 CPU = ExportOptions(target="cpu")
 

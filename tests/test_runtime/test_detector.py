@@ -7,10 +7,11 @@ import pytest
 from PIL import Image
 
 from support import NAMES, assert_same, frame, needs_data, plain_nms
-from yolo_runtime import Detector, YoloError, diagnosis
-from yolo_runtime.hot_shapes import CAPACITY, IDLE_CALLS, REPEATS, HotShapes
+from yolo_runtime import Detector, YoloError
+from yolo_runtime.engines import diagnosis
+from yolo_runtime.engines.hot_shapes import CAPACITY, IDLE_CALLS, REPEATS, HotShapes
+from yolo_runtime.engines.sessions import ort
 from yolo_runtime.metadata import FORMAT_KEY
-from yolo_runtime.sessions import ort
 
 FRAMES = [frame(seed, *size) for seed, size in enumerate([(160, 120), (50, 90)] * 5 + [(96, 96), (900, 500)])]
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import yaml
 
 from yolo_runtime.errors import YoloError
-from yolo_runtime.files import read_lines, require_file
 from yolo_runtime.images import image_files
+from yolo_runtime.support.files import read_lines, require_file
 from yolov3.data.dataset import Dataset, Label, number, split_named
 from yolov3.data.finder import Finder, names_in
-from yolov3.names import MAX_BYTES, numbered_names, read_names
+from yolov3.loading.names import MAX_BYTES, numbered_names, read_names
 
 log = logging.getLogger("yolo")
 

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from yolo_runtime.errors import YoloError
 from yolo_runtime.images import image_files
-from yolov3.names import read_names
+from yolov3.loading.names import read_names
 
 
 class Finder:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from yolo_runtime.errors import YoloError
-from yolo_runtime.files import StrPath
 from yolo_runtime.images import SUFFIXES, visible_files
+from yolo_runtime.support.files import StrPath
 from yolov3.data import coco, darknet, keras, voc
 from yolov3.data.dataset import Dataset
 from yolov3.data.finder import child, entries
-from yolov3.names import read_names
+from yolov3.loading.names import read_names
 
 log = logging.getLogger("yolo")
 Reader = Callable[[Path, Path | None, Sequence[str]], Dataset]

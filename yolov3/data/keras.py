@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from yolo_runtime.errors import YoloError
-from yolo_runtime.files import read_lines
+from yolo_runtime.support.files import read_lines
 from yolov3.data.dataset import Dataset, Label, number, split_named
 from yolov3.data.finder import Finder, entries, names_in
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from yolo_runtime.errors import YoloError
-from yolo_runtime.files import read_lines
 from yolo_runtime.images import image_files, visible_files
+from yolo_runtime.support.files import read_lines
 from yolov3.data.dataset import SPLIT_WORDS, Dataset, Label, number, split_named
 from yolov3.data.finder import child, entries, names_in
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from yolov3.boxes import shape_iou
 from yolov3.data.dataset import Sample
-from yolov3.fit import Fit
+from yolov3.nn.boxes import shape_iou
+from yolov3.nn.fit import Fit
 
 MOST_BOXES = 20_000
 

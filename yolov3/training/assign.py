@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from yolov3.boxes import centres, shape_iou, sizes
-from yolov3.layers import Yolo
+from yolov3.cfg.layers import Yolo
+from yolov3.nn.boxes import centres, shape_iou, sizes
 
 SIZE_RATIO = 4.0  # an anchor suits an object when no side differs by more than this
 NEAR_BORDER = 0.25  # the next cell answers too if the centre is within this share of the object's size from it

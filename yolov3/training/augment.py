@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from yolo_runtime.images import Pixels
 from yolov3.data.dataset import Sample
-from yolov3.fit import Fit
+from yolov3.nn.fit import Fit
 
 Truths = NDArray[np.float32]  # (n, 5): class id, then xyxy in the picture's pixels
 LEAST_VISIBLE = 0.3  # a box that is cut to less than this share of its area is no longer a target

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from yolo_runtime.images import Pixels, read_image
 from yolov3.data.dataset import Sample
-from yolov3.fit import Fit
+from yolov3.nn.fit import Fit
 from yolov3.training.anchors import network_sizes
 from yolov3.training.augment import augment
+from yolov3.training.ranks import Ranks
 from yolov3.training.recipes import Recipe
-from yolov3.training.team import Team
 
 LEAST_CROP = 256
 CROP_PER_OBJECT = 1.6
@@ -55,12 +55,14 @@ class ImageCache:
 class Batches(torch.utils.data.Dataset[Batch]):
     """Indexed by step. Each process gets its own share of the step's images."""
 
-    def __init__(self, samples: Sequence[Sample], fit: Fit, recipe: Recipe, team: Team, seed: int, cache: int) -> None:
-        self.samples, self.fit, self.rank, self.seed = samples, fit, team.rank, seed
+    def __init__(
+        self, samples: Sequence[Sample], fit: Fit, recipe: Recipe, ranks: Ranks, seed: int, cache: int
+    ) -> None:
+        self.samples, self.fit, self.rank, self.seed = samples, fit, ranks.rank, seed
         # Not the whole recipe: workers that are spawned get this object by pickle, which takes no schedule.
         self.augmentation, self.random_sizes = recipe.augmentation, recipe.random_sizes
-        self.share = math.ceil(recipe.batch / team.size)
-        self.batch = self.share * team.size
+        self.share = math.ceil(recipe.batch / ranks.size)
+        self.batch = self.share * ranks.size
         self.steps_per_epoch = math.ceil(len(samples) / self.batch)
         self.window = crop_size(samples, fit) if recipe.crops else (fit.width, fit.height)
         self.cache = ImageCache(fit, cache)

@@ -13,8 +13,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 from yolo_runtime.detections import CONF, Detections
 from yolo_runtime.draw import draw
-from yolo_runtime.files import write_text
 from yolo_runtime.images import read_image
+from yolo_runtime.support.files import write_text
 from yolov3.data.dataset import Sample
 from yolov3.plots import plot_curves, save_sheet
 from yolov3.training.batches import Batch

@@ -8,26 +8,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from yolov3.model import Model
+from yolov3.nn.model import Model
 from yolov3.training.batches import Batch
 from yolov3.training.losses import Terms, compute_loss
 from yolov3.training.muon import Muon
+from yolov3.training.ranks import Ranks
 from yolov3.training.recipes import Recipe
 from yolov3.training.start import frozen_layers
-from yolov3.training.team import Team
 
 LONGEST_AVERAGE = 2000  # steps
 
 
 class Learner:
-    def __init__(self, model: Model, recipe: Recipe, team: Team) -> None:
-        self.cfg, self.fit, self.recipe, self.team = model.cfg, model.fit, recipe, team
-        self.network = model.network.to(team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    def __init__(self, model: Model, recipe: Recipe, ranks: Ranks) -> None:
+        self.cfg, self.fit, self.recipe, self.ranks = model.cfg, model.fit, recipe, ranks
+        self.network = model.network.to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.result = copy.deepcopy(self.network).requires_grad_(False) if recipe.average else self.network
-        self.half = team.half_precision()
-        self.scaler = torch.amp.GradScaler(team.device.type, enabled=self.half == torch.float16)
+        self.half = ranks.half_precision()
+        self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=self.half == torch.float16)
         self.optimizers = self._optimizers()
-        self.finite = torch.ones((), dtype=torch.bool, device=team.device)  # whether every loss so far was
+        self.finite = torch.ones((), dtype=torch.bool, device=ranks.device)  # whether every loss so far was
         self.runner: nn.Module = self.network
 
     def freeze(self, which: str | None) -> None:
@@ -36,7 +36,7 @@ class Learner:
         self.network.train()
         for index, block in self.network.blocks.items():
             block.train(index not in frozen).requires_grad_(index not in frozen)
-        if self.team.size > 1:
+        if self.ranks.size > 1:
             self.runner = DistributedDataParallel(self.network, gradient_as_bucket_view=True)
 
     def update(self, batch: Batch, step: int, lr_factor: float) -> Terms:
@@ -79,8 +79,8 @@ class Learner:
         return {"network": self.network, "average": self.result} | optimizers
 
     def _forward(self, images: Tensor) -> list[Tensor]:
-        pixels = self.fit.normalise(images.to(self.team.device, non_blocking=True).permute(0, 3, 1, 2).float())
-        with torch.autocast(self.team.device.type, self.half, enabled=self.half is not None):
+        pixels = self.fit.normalise(images.to(self.ranks.device, non_blocking=True).permute(0, 3, 1, 2).float())
+        with torch.autocast(self.ranks.device.type, self.half, enabled=self.half is not None):
             return [features.permute(0, 2, 3, 1) for features in self.runner(pixels)]
 
     @torch.no_grad()

@@ -13,19 +13,19 @@ import torch
 
 from yolo_runtime.errors import YoloError
 from yolov3.data.dataset import Dataset
-from yolov3.model import Model
-from yolov3.run_folder import RunFolder
+from yolov3.loading.run_folder import RunFolder
+from yolov3.loading.weights import write_weights
+from yolov3.nn.model import Model
 from yolov3.scoring import Scores
 from yolov3.training.batches import Batches, start_worker
 from yolov3.training.journal import Journal, Row
 from yolov3.training.learner import Learner
 from yolov3.training.losses import Terms
+from yolov3.training.ranks import Ranks
 from yolov3.training.recipes import Stage, choose_recipe
 from yolov3.training.settings import Settings
 from yolov3.training.state import State, load_checkpoint, save_checkpoint
-from yolov3.training.team import Team
 from yolov3.training.validate import validate
-from yolov3.weights import write_weights
 
 log = logging.getLogger("yolo")
 LOG_STEPS = 25
@@ -46,17 +46,17 @@ class Progress:
 
 
 class Loop:
-    def __init__(self, settings: Settings, run: RunFolder, model: Model, dataset: Dataset, team: Team, began: float):
-        self.settings, self.run, self.team = settings, run, team
-        gpu = team.device.type == "cuda"
+    def __init__(self, settings: Settings, run: RunFolder, model: Model, dataset: Dataset, ranks: Ranks, began: float):
+        self.settings, self.run, self.ranks = settings, run, ranks
+        gpu = ranks.device.type == "cuda"
         self.recipe = recipe = choose_recipe(settings, model.cfg, gpu=gpu)
         self.workers = (
-            min(8, (os.cpu_count() or 1) // team.size) * gpu if settings.workers is None else settings.workers
+            min(8, (os.cpu_count() or 1) // ranks.size) * gpu if settings.workers is None else settings.workers
         )
         cache = (settings.cache_mb << 20) // max(1, self.workers)
-        self.batches = Batches(dataset.split("train"), model.fit, recipe, team, settings.seed, cache)
+        self.batches = Batches(dataset.split("train"), model.fit, recipe, ranks, settings.seed, cache)
         self.validation = dataset.split("val")
-        self.learner = Learner(model, recipe, team)
+        self.learner = Learner(model, recipe, ranks)
         self.model = replace(model, network=self.learner.result)
         self.state = load_checkpoint(run.checkpoint, self.learner) if run.checkpoint.exists() else State()
         self.began = began - self.state.seconds
@@ -73,9 +73,9 @@ class Loop:
             return
         (width, height), half = self.batches.window, str(self.learner.half or torch.float32).removeprefix("torch.")
         log.info(
-            "training: batches of %d at %d x %d, %s on %s", self.batches.batch, width, height, half, self.team.device
+            "training: batches of %d at %d x %d, %s on %s", self.batches.batch, width, height, half, self.ranks.device
         )
-        if not self.team.leads:
+        if not self.ranks.leads:
             yield from self._steps(None)
             return
         with closing(Journal(self.run.path, self.state.step)) as journal:
@@ -86,14 +86,14 @@ class Loop:
 
     def _steps(self, journal: Journal | None) -> Iterator[Progress]:
         state, stage, saved = self.state, None, time.monotonic()
-        done = self.team.agree(self._done())[0]
+        done = self.ranks.agree(self._done())[0]
         loader = torch.utils.data.DataLoader(
             self.batches,
             batch_size=None,
             sampler=itertools.count(state.step),
             num_workers=self.workers,
             worker_init_fn=start_worker,
-            pin_memory=self.team.device.type == "cuda",
+            pin_memory=self.ranks.device.type == "cuda",
         )
         for batch in loader:
             if stage is not (
@@ -103,11 +103,11 @@ class Loop:
                 self.learner.freeze(stage.freeze)
             lr_factor = self.recipe.schedule(state.step, done) * current.lr_factor * state.lr_cut
             torch.manual_seed(
-                (self.settings.seed * 1_000_003 + state.step) * self.team.size + self.team.rank
+                (self.settings.seed * 1_000_003 + state.step) * self.ranks.size + self.ranks.rank
             )  # dropout
             self.figures.append(self.learner.update(batch, state.step, lr_factor))
             state.step += 1
-            done, overdue = self.team.agree(self._done(), time.monotonic() - saved > CHECKPOINT_SECONDS)
+            done, overdue = self.ranks.agree(self._done(), time.monotonic() - saved > CHECKPOINT_SECONDS)
             state.finished = done >= 1
             validates = state.finished or (self._validation_is_due(current) and (done < 0.9 or bool(current.cut_after)))
             if validates or overdue or state.step % LOG_STEPS == 0:
@@ -116,7 +116,7 @@ class Loop:
             scores, best = self._validate(journal, current) if validates and journal else (None, False)
             if validates:
                 state.validated_step = state.step
-                state.lr_cut, finished = self.team.agree(state.lr_cut, state.finished)
+                state.lr_cut, finished = self.ranks.agree(state.lr_cut, state.finished)
                 state.finished = bool(finished)
             if journal and (validates or overdue):
                 self._save(journal)

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from yolov3.boxes import box_iou, centres, generalised_iou, sizes
-from yolov3.decode import decode_boxes, priors, probability
-from yolov3.layers import Yolo
+from yolov3.cfg.layers import Yolo
+from yolov3.nn.boxes import box_iou, centres, generalised_iou, sizes
+from yolov3.nn.decode import decode_boxes, priors, probability
 from yolov3.training import assign
 
 Terms = dict[str, Tensor]

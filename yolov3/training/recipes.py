@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from yolov3.cfg import Cfg
-from yolov3.sections import Section
+from yolov3.cfg.sections import Section
 from yolov3.training.augment import Augmentation
 from yolov3.training.settings import Settings
 

@@ -7,19 +7,19 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from yolo_runtime.errors import YoloError
-from yolo_runtime.files import StrPath, write_text
+from yolo_runtime.support.files import StrPath, write_text
 from yolov3.cfg import read_cfg
 from yolov3.data.dataset import Dataset
 from yolov3.data.formats import load_dataset
-from yolov3.locate import architecture_name
-from yolov3.model import Model
-from yolov3.names import numbered_names, read_names
-from yolov3.network import Darknet
-from yolov3.run_folder import RunFolder
+from yolov3.loading.locate import architecture_name
+from yolov3.loading.names import numbered_names, read_names
+from yolov3.loading.run_folder import RunFolder
+from yolov3.nn.model import Model
+from yolov3.nn.network import Darknet
 from yolov3.training.loop import Loop, Progress
+from yolov3.training.ranks import join_ranks
 from yolov3.training.settings import Settings
 from yolov3.training.start import starting_model
-from yolov3.training.team import join_team
 
 log = logging.getLogger("yolo")
 
@@ -47,14 +47,14 @@ def stored_settings(run: RunFolder) -> Settings:
 def _run(settings: Settings, run: RunFolder, began: float, *, resuming: bool) -> Iterator[Progress]:
     if not resuming and run.path.exists() and (run.path.is_file() or any(run.path.iterdir())):
         raise YoloError(f"{run.path}: it already exists; continue it with --resume, or choose another --out")
-    with join_team(settings.device) as team:
-        if not team.leads:
+    with join_ranks(settings.device) as ranks:
+        if not ranks.leads:
             log.setLevel(logging.ERROR)
         dataset = load_dataset(settings.data, images=settings.images, names=settings.names)
         _check_and_describe(dataset)
         model = _stored_model(run, dataset) if run.checkpoint.exists() else starting_model(settings, dataset)
-        loop = Loop(settings, run, model, dataset, team, began)
-        if team.leads and not run.checkpoint.exists():
+        loop = Loop(settings, run, model, dataset, ranks, began)
+        if ranks.leads and not run.checkpoint.exists():
             run.write_settings(asdict(settings))
             write_text(run.cfg, str(model.cfg))
             write_text(run.names, "".join(f"{name}\n" for name in model.names))

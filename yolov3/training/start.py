@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 
 from yolo_runtime.errors import YoloError
-from yolov3 import official
-from yolov3.architectures import architecture
 from yolov3.cfg import Cfg
+from yolov3.cfg.architectures import architecture
+from yolov3.cfg.layers import Route, Shortcut
 from yolov3.data.dataset import Dataset
-from yolov3.fit import Fit
-from yolov3.foreign import read_checkpoint
-from yolov3.layers import Route, Shortcut
-from yolov3.locate import architecture_name, find_cfg
-from yolov3.model import Model
-from yolov3.names import numbered_names, read_anchors
-from yolov3.network import Darknet
+from yolov3.loading import official
+from yolov3.loading.foreign import read_checkpoint
+from yolov3.loading.locate import architecture_name, find_cfg
+from yolov3.loading.names import numbered_names, read_anchors
+from yolov3.loading.weights import boundaries, check_values, classes_for, read_header, read_weights
+from yolov3.nn.fit import Fit
+from yolov3.nn.model import Model
+from yolov3.nn.network import Darknet
 from yolov3.sources import load_model
 from yolov3.training.anchors import cluster_anchors, network_sizes
 from yolov3.training.settings import Settings
-from yolov3.weights import boundaries, check_values, classes_for, read_header, read_weights
 
 log = logging.getLogger("yolo")
 Convolutions = dict[int, Sequence[Tensor]]  # each one's arrays, by layer index

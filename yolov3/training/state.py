@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from yolo_runtime.errors import YoloError
-from yolo_runtime.files import replacing
-from yolov3.run_folder import FORMAT
+from yolo_runtime.support.files import replacing
+from yolov3.loading.run_folder import FORMAT
 from yolov3.training.learner import Learner
 from yolov3.training.recipes import Stage
 

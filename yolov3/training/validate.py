@@ -9,8 +9,8 @@ import torch
 from yolo_runtime.detections import IOU, Detections
 from yolo_runtime.images import read_image
 from yolov3.data.dataset import Sample
-from yolov3.model import Model, as_batch
-from yolov3.network import fold_batch_norm
+from yolov3.nn.model import Model, as_batch
+from yolov3.nn.network import fold_batch_norm
 from yolov3.scoring import EVAL_CONF, Scores, score
 from yolov3.training.losses import compute_loss
 

@@ -1,0 +1,1 @@
+"""Quantising a network within a budget of lost accuracy."""

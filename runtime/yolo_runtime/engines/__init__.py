@@ -1,0 +1,1 @@
+"""One engine per provider, and choosing among them. Each is imported only when chosen."""

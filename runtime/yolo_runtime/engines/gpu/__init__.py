@@ -1,0 +1,1 @@
+"""The NVIDIA providers, and the streams and buffers that they share."""

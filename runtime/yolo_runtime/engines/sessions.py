@@ -1,0 +1,43 @@
+"""Making onnxruntime sessions that never report home and never slip to another provider."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from yolo_runtime.errors import YoloError
+from yolo_runtime.support.threads import usable_cores
+
+# onnxruntime's official builds send usage events unless this is set before it starts.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import onnxruntime as ort
+
+__all__ = ["CPU", "Provider", "open_session", "ort", "session_options"]
+
+Provider = tuple[str, Mapping[str, object]]  # onnxruntime's name for it, and its options
+CPU: Provider = ("CPUExecutionProvider", {})
+
+
+def session_options(threads: int | None = None, *, one_shape_flat_out: bool = False) -> Any:
+    """`one_shape_flat_out` is for a session that has one input shape and the cores to itself."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 4  # failures are raised; the warnings are about `conf` and `iou` having defaults
+    options.enable_mem_pattern = one_shape_flat_out  # it keeps a plan for every frame size it has ever seen
+    # Left at 0, onnxruntime starts a thread per physical core even when the process may not use them all.
+    options.intra_op_num_threads = threads or (usable_cores() if usable_cores() < (os.cpu_count() or 1) else 0)
+    # Idle workers otherwise spin on after a call, and take the cores from whatever decodes the next frame.
+    options.add_session_config_entry("session.force_spinning_stop", str(int(not one_shape_flat_out)))
+    return options
+
+
+def open_session(model: Path | bytes, providers: Sequence[Provider] = (CPU,), options: Any = None) -> Any:
+    place, wanted = "model" if isinstance(model, bytes) else model, providers[0][0]
+    try:
+        session = ort.InferenceSession(model, options or session_options(), list(providers), enable_fallback=0)
+    except Exception as error:  # onnxruntime's exception types share no other base
+        cause = " ".join(str(error).split())[-400:]
+        raise YoloError(f"{place}: {wanted} cannot load it ({cause}); run `yolo-bench --doctor`") from error
+    if session.get_providers()[0] != wanted:
+        raise YoloError(f"{place}: {wanted} did not start; run `yolo-bench --doctor` for the cause")
+    return session

@@ -1,0 +1,42 @@
+"""Where a frame lands on the network's input. The traced fit and the `fused` provider both ask here."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+GREY = (77 / 256, 150 / 256, 29 / 256)  # Darknet's weights for red, green and blue
+Pick = Callable[[int, int], int]
+
+
+class Placement(NamedTuple):
+    """The resized frame and the padding around it, in network pixels."""
+
+    height: int
+    width: int
+    top: int = 0
+    left: int = 0
+    bottom: int = 0
+    right: int = 0
+
+    @property
+    def input_size(self) -> tuple[int, int]:
+        """The (height, width) at which the network runs."""
+        return self.top + self.height + self.bottom, self.left + self.width + self.right
+
+
+def letterbox(
+    frame: tuple[int, int], network: tuple[int, int], stride: int, *, least: Pick = min, most: Pick = max
+) -> Placement:
+    """Keep the aspect ratio, and pad only up to the stride. Sizes are (height, width).
+
+    A tracer passes its symbolic `least` and `most`. All arithmetic is on non-negative integers, because ONNX rounds
+    floats and negative quotients differently.
+    """
+    frame_height, frame_width = frame
+    network_height, network_width = network
+    height = most(1, least(network_height, frame_height * network_width // frame_width))
+    width = most(1, least(network_width, frame_width * network_height // frame_height))
+    spare_rows = (height + stride - 1) // stride * stride - height
+    spare_columns = (width + stride - 1) // stride * stride - width
+    top = spare_rows // 2
+    left = spare_columns // 2
+    return Placement(height, width, top, left, spare_rows - top, spare_columns - left)

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of detection: files, threads, the heap and commands."""

@@ -1,0 +1,97 @@
+"""What every command shares: refusals as one line on stderr, `--version`, and common option types."""
+
+import functools
+import io
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import ParamSpec, get_args
+
+import click
+
+from yolo_runtime.choices import Provider
+from yolo_runtime.errors import YoloError
+
+P = ParamSpec("P")
+
+PATH = click.Path(path_type=Path)
+SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+EXTRA_OF_MODULE = {"onnxruntime": "cpu", "av": "video", "ray": "ray", "pyarrow": "ray", "openvino": "openvino"}
+
+version_option = click.version_option(package_name="yolov3-deploy")
+
+
+def choice(*words: str) -> click.Choice[str]:
+    return click.Choice(words, case_sensitive=False)
+
+
+provider_option = click.option(
+    "--provider", type=choice(*get_args(Provider)), help="Where to run.  [default: the best that works]"
+)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(record.getMessage(), err=True)
+
+
+def refusing(extra: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
+    """Make a command print the library's notes, and turn its refusals into one line and a non-zero exit.
+
+    `extra` is the one to recommend when a module is missing.
+    """
+
+    def decorate(command: Callable[P, None]) -> Callable[P, None]:
+        @functools.wraps(command)
+        def run(*args: P.args, **kwargs: P.kwargs) -> None:
+            if isinstance(sys.stdout, io.TextIOWrapper):  # names and paths may not fit the terminal's encoding
+                sys.stdout.reconfigure(errors="backslashreplace")
+            notes, log = _Notes(), logging.getLogger("yolo")
+            log.setLevel(logging.INFO)
+            log.addHandler(notes)
+            log.propagate = False
+            try:
+                command(*args, **kwargs)
+            except ModuleNotFoundError as error:
+                module = str(error.name).partition(".")[0]
+                needed = EXTRA_OF_MODULE.get(module, extra)
+                other = " (or '.[gpu]')" if needed == "cpu" else ""
+                message = (
+                    f"{module} is not installed; in the yolov3-deploy checkout run: pip install '.[{needed}]'{other}"
+                )
+                raise click.ClickException(message) from error
+            except BrokenPipeError:
+                raise
+            except (YoloError, OSError) as error:
+                raise click.ClickException(str(error)) from error
+            finally:
+                log.removeHandler(notes)
+                log.propagate = True
+
+        return run
+
+    return decorate
+
+
+def parse_size(text: str) -> tuple[int, int]:
+    """Read `N` or `WxH` as (width, height); for use as a click type."""
+    match = re.fullmatch(r"([1-9]\d*)(?:[x\u00d7]([1-9]\d*))?", text.replace(" ", "").lower())
+    if not match:
+        raise ValueError(f"{text!r} is not a size; write 416 or 640x384")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, text_columns: int = 1) -> None:
+    """Columns after the first `text_columns` hold numbers. Cells are plain text, whatever brackets they have."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
+    for index, title in enumerate(header):
+        table.add_column(title, justify="left" if index < text_columns else "right")
+    for row in rows:
+        table.add_row(*map(str, row))
+    Console(markup=False, highlight=False, emoji=False, width=200).print(table)

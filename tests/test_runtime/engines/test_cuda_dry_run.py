@@ -1,0 +1,85 @@
+"""The real CUDA provider with no GPU: placement, capture and binding, but never numbers or speed."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from support import EVERY_KIND, ROOT, net
+from yolo_export.export import describe
+from yolo_export.graph.build import build_graph, write_graph
+from yolo_export.options import ExportOptions
+from yolov3.cfg import parse_cfg
+from yolov3.nn.model import Model
+from yolov3.nn.network import Darknet
+
+ENVIRONMENT = ROOT / ".venv-cuda"
+pytestmark = pytest.mark.skipif(not (ENVIRONMENT / "placeholder").is_dir(), reason="`make test` sets up the dry run")
+# Convolutions need cuDNN to run, so the checks that run use a network that only rearranges its input.
+NO_CONVOLUTIONS = (
+    net(64, 64, "channels=3\nletter_box=1") + "[dropout]\n[route]\nlayers=0,0\n[yolo]\nanchors=6,6\nclasses=1"
+)
+
+
+def check(name, path, **variables):
+    variables |= {"LD_LIBRARY_PATH": str(ENVIRONMENT / "placeholder"), "PYTHONPATH": str(ROOT / "runtime")}
+    command = [ENVIRONMENT / "bin/python", ROOT / "tests/dry_run/checks.py", name, path]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=200, check=False)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1]), done.stderr
+
+
+def export_unchecked(text, path, precision="fp32"):
+    cfg = parse_cfg(text, "cfg")
+    model = Model(cfg, Darknet(cfg), ["thing"] * cfg.classes)
+    info = describe(model, ExportOptions(precision, "cuda"))
+    write_graph(path, build_graph(model, info), info)
+
+
+@pytest.fixture(scope="module")
+def runnable(once):
+    return once("no-convolutions.onnx", lambda path: export_unchecked(NO_CONVOLUTIONS, path))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_every_node_lands_on_the_gpu(exported, precision):
+    found, _ = check("placement", exported(target="cuda", precision=precision))
+    assert found["provider"] == "cuda"
+    for operators in found["graphs"].values():
+        assert not {"MemcpyToHost", "MemcpyFromHost", "NonMaxSuppression", "NonZero", "If", "Shape"} & operators.keys()
+        if precision == "fp16":
+            assert operators["com.ms.internal.nhwc:Conv"] == 11
+            assert "Conv" not in operators
+            assert operators["Transpose"] <= 2  # the resize is channels-first
+
+
+def test_every_kind_of_layer_lands_on_the_gpu(tmp_path):
+    export_unchecked(EVERY_KIND, tmp_path / "a.onnx", "fp16")
+    for operators in check("placement", tmp_path / "a.onnx")[0]["graphs"].values():
+        assert not {"MemcpyToHost", "MemcpyFromHost"} & operators.keys()
+
+
+def test_a_cpu_target_file_still_loads_on_the_gpu(small_onnx):
+    assert check("loads", small_onnx)[0] == "cuda"
+
+
+def test_nothing_in_the_capture_breaks_it_and_a_replay_is_one_upload_and_one_download(runnable):
+    _, log = check("trace", runnable, CUDA_TRACE="1")
+    assert log.count("@cudaStreamBeginCapture") == 1
+    captured = log.partition("@cudaStreamBeginCapture")[2].partition("@cudaStreamEndCapture")[0]
+    assert "Launch" in captured
+    assert not [word for word in ("Synchronize", "kind=1", "kind=2", "Malloc", "cudaMemcpy ") if word in captured]
+    replay = log.split("@call")[-2].splitlines()
+    assert [line for line in replay if "Memcpy" in line or "Launch" in line or "Synchronize" in line] == [
+        f"@cudaMemcpyAsync kind=1 bytes={2 * 256 + 27 * 256}",  # two thresholds and 40 x 56 x 3 bytes, each aligned
+        "@cudaGraphLaunch",
+        f"@cudaMemcpyAsync kind=2 bytes={(19 + 5 + 5 + 1 + 1) * 256}",  # 300 rows, the count and the flag
+        "@cudaEventSynchronize",
+    ]
+
+
+def test_the_buffers_carry_the_right_answers(runnable):
+    found, _ = check("answers", runnable)
+    assert found == dict.fromkeys(found, True)
+    assert len(found) == 12

@@ -1,0 +1,1 @@
+"""The `yolo-train` and `yolo-eval` commands."""

@@ -1,0 +1,1 @@
+"""The files that a model comes from: .weights, .pth, .h5, official downloads and run folders."""

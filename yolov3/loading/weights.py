@@ -1,0 +1,132 @@
+"""Darknet's .weights format: a header, then each convolution's floats, with no names, shapes or checksum."""
+
+import hashlib
+import itertools
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from yolo_runtime.errors import YoloError
+from yolo_runtime.support.files import replacing, require_file
+from yolov3.cfg import Cfg
+from yolov3.nn.network import ConvBlock, Darknet
+
+PJREDDIE, ALEXEYAB, PYTORCH_YOLOV3 = (0, 2, 0), (0, 2, 5), (0, 0, 0)
+Version = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Header:
+    version: Version
+    seen: int
+    size: int  # in bytes
+    floats: int  # how many follow it
+
+
+def read_header(path: Path, cfg: Cfg) -> Header:
+    """Read the header, refusing files that are plainly something else."""
+    length = require_file(path)
+    with path.open("rb") as file:
+        start = file.read(256)
+    if start.startswith(b"version https://git-lfs"):
+        raise YoloError(f"{path}: this is a Git LFS pointer, not the weights; run `git lfs pull`")
+    if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
+        raise YoloError(f"{path}: this is an HTML page, not weights; download the file again from its direct link")
+    if length < 24:
+        raise YoloError(f"{path}: {length} bytes is too short for weights; download or copy the file again")
+    major, minor, revision, seen = struct.unpack_from("<3iI", start)
+    if not all(0 <= part < 1000 for part in (major, minor, revision)):
+        raise YoloError(
+            f"{path}: this is not a Darknet weights file; pass CFG first, then a .weights, .pth or .h5 file"
+        )
+    size = 16
+    if major * 10 + minor >= 2:
+        size, seen = 20, struct.unpack_from("<Q", start, 12)[0]
+    elif (major, minor, revision) == PYTORCH_YOLOV3 and start[16:20] == bytes(4):
+        # PyTorch-YOLOv3 writes 20 bytes under a version that means 16. Only the length tells the two apart.
+        size = 16 if (length - 16) // 4 in boundaries(cfg) else 20
+    if (length - size) % 4:
+        raise YoloError(f"{path}: it ends in the middle of a number; download or copy the file again")
+    return Header((major, minor, revision), seen, size, (length - size) // 4)
+
+
+def boundaries(cfg: Cfg) -> list[int]:
+    """How many floats a file holds when it is cut after each convolution."""
+    return list(itertools.accumulate(layer.floats for layer in cfg.convolutions.values()))
+
+
+def classes_for(cfg: Cfg, floats: int) -> int | None:
+    """The number of classes at which this network has exactly `floats` numbers, if there is one."""
+    if not all(index - 1 in cfg.convolutions for index in cfg.head_indices):
+        return None
+    convs = [cfg.convolutions[index - 1] for index in cfg.head_indices]
+    more, rest = divmod(floats - cfg.floats, sum(conv.floats // (5 + cfg.classes) for conv in convs))
+    return cfg.classes + more if not rest and cfg.classes + more > 0 else None
+
+
+def check_length(path: Path, cfg: Cfg, header: Header) -> None:
+    """Darknet itself loads a file of the wrong length as garbage; say what is wrong instead."""
+    if header.floats == cfg.floats:
+        return
+    place, expected = cfg.net.origin, f"{header.floats:,} numbers where {cfg.net.origin} needs {cfg.floats:,}"
+    if classes := classes_for(cfg, header.floats):
+        raise YoloError(
+            f"{path}: these weights are for {classes} classes, but {place} has {cfg.classes}; "
+            "use the cfg and names that they were trained with"
+        )
+    if header.floats > cfg.floats:
+        raise YoloError(f"{path}: too long, with {expected}; use the cfg that it was trained with")
+    short = next(index for index, end in zip(cfg.convolutions, boundaries(cfg), strict=True) if end > header.floats)
+    raise YoloError(
+        f"{path}: too short, with {expected}, running out at layer {short}; "
+        "download it again, or use the cfg that it was trained with"
+    )
+
+
+def read_weights(path: Path, network: Darknet, header: Header) -> list[int]:
+    """Fill the convolutions in order until the file ends on a layer boundary, and return their indices."""
+    filled, left = [], header.floats
+    with path.open("rb") as file:
+        file.seek(header.size)
+        for index, block in network.blocks.items():
+            if not left:
+                break
+            for array in block.arrays():
+                array.copy_(torch.from_numpy(np.fromfile(file, "<f4", array.numel())).view(array.shape))
+                left -= array.numel()
+            check_values(path, index, block)
+            filled.append(index)
+    return filled
+
+
+def check_values(path: Path, index: int, block: ConvBlock) -> None:
+    if not all(array.isfinite().all() for array in block.arrays()):
+        raise YoloError(f"{path}: layer {index} holds NaN or infinity, so training diverged; use an earlier checkpoint")
+    if block.norm is not None and (block.arrays()[3] < 0).any():
+        raise YoloError(
+            f"{path}: layer {index} has a negative variance, so the file is another network's; check the cfg"
+        )
+
+
+def write_weights(path: Path, network: Darknet, *, seen: int = 0, version: Version = ALEXEYAB) -> None:
+    """Write a file that Darknet reads. Versions before 0.2 have the short header."""
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        file.write(struct.pack("<3iQ" if version[0] * 10 + version[1] >= 2 else "<3iI", *version, seen))
+        for block in network.blocks.values():
+            file.writelines(_stored(array) for array in block.arrays())
+
+
+def checksum(network: Darknet) -> str:
+    """SHA-256 of the numbers as a .weights file stores them, without the header."""
+    digest = hashlib.sha256()
+    for block in network.blocks.values():
+        for array in block.arrays():
+            digest.update(_stored(array))
+    return digest.hexdigest()
+
+
+def _stored(array: torch.Tensor) -> memoryview:
+    return np.ascontiguousarray(array.float().cpu().numpy(), "<f4").data

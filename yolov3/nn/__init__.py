@@ -1,0 +1,1 @@
+"""The network in PyTorch, with the fit before it, and the decoding and NMS after it."""

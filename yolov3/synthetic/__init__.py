@@ -1,0 +1,1 @@
+"""Seeded weights and generated pictures, for checks, benchmarks and the demo."""

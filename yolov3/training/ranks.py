@@ -1,0 +1,59 @@
+"""The processes that train together under torchrun, or the one that trains alone."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from yolo_runtime.errors import YoloError
+from yolo_runtime.support.heap import keep_freed_memory
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """Only the leader validates and writes files."""
+        return self.rank == 0
+
+    def agree(self, *values: float) -> list[float]:
+        """The leader's values, for decisions that every process must take alike. It goes over the CPU."""
+        shared = torch.tensor(values, dtype=torch.float64)
+        if self.size > 1:
+            dist.broadcast(shared, 0)
+        return shared.tolist()
+
+    def half_precision(self) -> torch.dtype | None:
+        """The 16-bit type that this hardware computes in natively, if any."""
+        if self.device.type == "cuda":
+            return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+        return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else None
+
+
+@contextmanager
+def join_ranks(device: str | None) -> Iterator[Ranks]:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise YoloError("device: PyTorch sees no CUDA GPU; install a CUDA build of torch, or pass --device cpu")
+    chosen = torch.device("cpu")
+    if device != "cpu" and torch.cuda.is_available():
+        chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(chosen)
+    else:
+        keep_freed_memory()  # page faults otherwise take a fifth of each step
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Ranks(chosen)
+        return
+    # The others wait while the leader validates, which takes long on a large split.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo", timeout=timedelta(hours=4))
+    try:
+        yield Ranks(chosen, dist.get_rank(), dist.get_world_size())
+    finally:
+        dist.destroy_process_group()
