@@ -76,12 +76,15 @@ def load_model(
     return Model(cfg, network, labels or numbered_names(cfg.classes), files, seen)
 
 
-def save_darknet(model: Model, path: StrPath) -> list[Path]:
-    """Write .cfg, .weights and .names files that share the stem of `path`."""
+def save_darknet(model: Model, path: StrPath, *, force: bool = False) -> list[Path]:
+    """Write .cfg, .weights and .names files that share the stem of `path`. Only `force` replaces existing ones."""
     path = Path(path)
     stem = path.stem if path.suffix.lower() in (".cfg", ".weights") else path.name
     cfg, weights, names = paths = [path.with_name(stem + suffix) for suffix in (".cfg", ".weights", ".names")]
     protect_inputs(paths, model.files)
+    existing = [file for file in paths if file.exists()]
+    if existing and not force:
+        raise YoloError(f"{existing[0]}: it already exists; choose another name, or replace it with --force")
     if "letter_box_fill" in model.cfg.net.values:
         log.warning("note: Darknet itself ignores the keys that record PyTorch-YOLOv3's black borders and zero padding")
     write_weights(weights, model.network, seen=model.seen)

@@ -147,13 +147,23 @@ def compare(
 
 def _compare_every_box(session: Any, info: ModelInfo, model: Model, frame: Pixels, limits: Limits) -> Parity:
     names = ["boxes", "scores"] if info.outputs == "decoded" else head_names(model.cfg)
-    outputs = [torch.from_numpy(array) for array in session.run(names, {"images": np.ascontiguousarray(frame)[None]})]
+    outputs = [torch.from_numpy(array) for array in session.run(names, _feed(session, frame))]
     own_boxes, own_scores = (
         outputs if info.outputs == "decoded" else model.postprocess.decoded(outputs, *frame.shape[:2])
     )
     boxes, scores = model.decoded(frame)
     apart = (clip(own_boxes[0], *frame.shape[:2]) - clip(boxes, *frame.shape[:2])).abs() * _zoom(model, frame)
     return _gaps(apart.amax(1), own_scores[0], scores, limits)
+
+
+def _feed(session: Any, frame: Pixels) -> dict[str, Any]:
+    """Every input that the session lists. Only files with NMS take thresholds."""
+    values = {
+        "images": np.ascontiguousarray(frame)[None],
+        "conf": np.array(CONF, np.float32),
+        "iou": np.array(IOU, np.float32),
+    }
+    return {listed.name: values[listed.name] for listed in session.get_inputs()}
 
 
 def _tapped_session(path: Path, model: Model) -> Any:

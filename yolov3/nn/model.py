@@ -1,7 +1,7 @@
 """A network with everything needed to use it, and its reference predictions in PyTorch."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -25,6 +25,8 @@ class Model:
     names: Sequence[str]
     files: tuple[Path, ...] = ()  # what it was read from
     seen: int = 0  # how many images it was trained on, where known
+    trained_on: Mapping[str, str] = field(default_factory=dict)  # a run's `Dataset.trained_on()`
+    max_detections: int = MAX_DETECTIONS  # per frame
 
     @property
     def fit(self) -> Fit:
@@ -52,7 +54,7 @@ class Model:
 
     @cached_property
     def postprocess(self) -> Postprocess:
-        return Postprocess(self.cfg, MAX_DETECTIONS)
+        return Postprocess(self.cfg, self.max_detections)
 
 
 def as_batch(frame: Pixels) -> Tensor:

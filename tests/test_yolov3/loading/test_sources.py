@@ -68,7 +68,18 @@ def test_darknet_files_keep_the_fit_and_the_names(small, tmp_path):
     again = load_model(cfg, weights)
     assert (cfg.name, again.fit, again.names) == ("v1.1.cfg", small.fit, NAMES)
     with pytest.raises(YoloError, match="also an input"):
-        save_darknet(again, tmp_path / "v1.1.weights")
+        save_darknet(again, tmp_path / "v1.1.weights", force=True)
+
+
+@pytest.mark.parametrize("suffix", [".cfg", ".weights", ".names"])
+def test_darknet_files_replace_others_only_by_force(small, tmp_path, suffix):
+    earlier = tmp_path / f"birds{suffix}"
+    earlier.write_text("a week of work")
+    with pytest.raises(YoloError, match=f"birds{suffix}: it already exists"):
+        save_darknet(small, tmp_path / "birds")
+    assert list(tmp_path.iterdir()) == [earlier] and earlier.read_text() == "a week of work"
+    cfg, weights, _ = save_darknet(small, tmp_path / "birds", force=True)
+    assert checksum(load_model(cfg, weights).network) == checksum(small.network)
 
 
 @pytest.mark.parametrize(
