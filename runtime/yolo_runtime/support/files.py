@@ -7,10 +7,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import platformdirs
+
 from yolo_runtime.errors import YoloError
 
 StrPath = str | os.PathLike[str]
 MAX_TEXT_BYTES = 1 << 30
+
+
+def cache_folder() -> Path:
+    """Where downloads and compiled engines are kept. It may not exist yet."""
+    return platformdirs.user_cache_path("yolov3-deploy", appauthor=False)
 
 
 def require_file(path: Path, limit: int | None = None) -> int:
