@@ -1,15 +1,17 @@
 """Turning files, Pillow images and arrays into upright RGB uint8 frames."""
 
+import io
 import os
+import re
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from yolo_runtime.errors import YoloError
 from yolo_runtime.support.files import StrPath
@@ -21,6 +23,7 @@ SUFFIXES = frozenset(
 )
 # Pillow opens some other formats (EPS) by running an interpreter on the file.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
+END_OF_JPEG = b"\xff\xd9"
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -34,13 +37,14 @@ UPRIGHT = {
 
 def read_image(source: StrPath | IO[bytes], name: str | None = None) -> Pixels:
     """Decode an image file as a viewer shows it. The format comes from the content, not the extension."""
-    with _opened(source, name or str(source)) as image:
-        return _from_pillow(image)
+    with _seekable(source, name or str(source)) as file:
+        return _from_pillow(_decode(file))
 
 
 def image_size(path: Path) -> tuple[int, int]:
     """The (width, height) that `read_image` would give, from the header alone."""
-    with _opened(path, str(path)) as image:
+    with _seekable(path, str(path)) as file:
+        image = _open(file)
         turned = _orientation(image) in (5, 6, 7, 8) and image.format != "TIFF"  # Pillow turns TIFFs itself
         return (image.height, image.width) if turned else image.size
 
@@ -61,15 +65,24 @@ def visible_files(folder: Path) -> Iterator[Path]:
 
 
 def as_pixels(frame: Any, *, bgr: bool = False) -> Pixels:
-    """Accept a path, a Pillow image or a uint8 array. `bgr` describes arrays only."""
+    """Accept a path, an image file's bytes, an open one, a Pillow image or a uint8 array. `bgr` is for arrays only."""
     if isinstance(frame, str | os.PathLike):
         return read_image(frame)
+    if isinstance(frame, bytes | bytearray | memoryview):
+        return read_image(io.BytesIO(frame), "frame")
+    if hasattr(frame, "read"):
+        content = None if isinstance(frame, io.TextIOBase) else frame.read()
+        if not isinstance(content, bytes):
+            raise YoloError("frame: reading this file gives no bytes; open it with 'rb', or pass its bytes")
+        return read_image(io.BytesIO(content), "frame")
     if isinstance(frame, Image.Image):
         check_shape((frame.height, frame.width, 3), "uint8")
-        return _from_pillow(frame)
+        with _refusing_damage("frame"):  # Pillow decodes on first use
+            return _from_pillow(frame)
     if not hasattr(frame, "__array__"):
         hint = " (cv2.imread returns None for a file it cannot read)" if frame is None else ""
-        raise YoloError(f"frame: got {type(frame).__name__}{hint}; pass a uint8 array, a Pillow image or a path")
+        way = "pass a uint8 array, a Pillow image, a path, or an image file's bytes"
+        raise YoloError(f"frame: got {type(frame).__name__}{hint}; {way}")
     array = np.asarray(frame)
     if array.ndim == 2 or (array.ndim == 3 and array.shape[2] == 1 and array.shape[0] != 3):
         array = np.broadcast_to(array.reshape(*array.shape[:2], 1), (*array.shape[:2], 3))
@@ -103,12 +116,20 @@ def check_shape(shape: tuple[int, ...], dtype: str) -> None:
 
 
 @contextmanager
-def _opened(source: StrPath | IO[bytes], name: str) -> Iterator[Image.Image]:
+def _seekable(source: StrPath | IO[bytes], name: str) -> Iterator[IO[bytes]]:
+    """Yield the file, and turn whatever goes wrong in reading it into a refusal.
+
+    Pillow never gets a path: it would map the file into memory, which scrambles a rotated grey TIFF.
+    """
+    with _refusing_damage(name), ExitStack() as stack:
+        file = stack.enter_context(Path(source).open("rb")) if isinstance(source, str | os.PathLike) else source
+        yield file if file.seekable() else io.BytesIO(file.read())
+
+
+@contextmanager
+def _refusing_damage(name: str) -> Iterator[None]:
     try:
-        with Image.open(source, formats=FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
+        yield
     except Image.DecompressionBombError as error:
         raise YoloError(f"{name}: over the limit of {MAX_PIXELS:,} pixels; shrink it or cut it into tiles") from error
     except FileNotFoundError as error:
@@ -117,6 +138,45 @@ def _opened(source: StrPath | IO[bytes], name: str) -> Iterator[Image.Image]:
         raise YoloError(f"{name}: not an image in a known format; convert it to JPEG or PNG") from error
     except (OSError, SyntaxError, ValueError, EOFError) as error:  # what Pillow raises for damaged files
         raise YoloError(f"{name}: cannot be read ({error}); replace it with a whole copy") from error
+
+
+def _open(file: IO[bytes]) -> ImageFile.ImageFile:
+    image = Image.open(file, formats=FORMATS)
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    return image
+
+
+def _decode(file: IO[bytes]) -> Image.Image:
+    image = _open(file)
+    if image.format == "JPEG":
+        try:
+            image.load()
+        except OSError:
+            file.seek(0)
+            return _mend_jpeg(file.read())
+    return image
+
+
+def _mend_jpeg(content: bytes) -> Image.Image:
+    """Darknet reads a JPEG that lacks its last bytes, and datasets hold some. One that lacks more is refused."""
+    image = _open(io.BytesIO(content + END_OF_JPEG))  # libjpeg then shows the blocks that are missing in mid-grey
+    last_rows = np.asarray(image)[-1 - image.height // 100 :]
+    if np.isin(last_rows, (127, 128)).all() or not _has_every_scan(content, len(image.getbands())):
+        raise OSError("the file is cut short")
+    return image
+
+
+def _has_every_scan(jpeg: bytes, channels: int) -> bool:
+    """Whether the last bit of all 64 coefficients has begun. A progressive JPEG that ends sooner is blurred."""
+    last_picture = re.split(rb"\xff[\xc0-\xc2]", jpeg)[-1]  # a thumbnail may come before it
+    finished = 0
+    for scan in last_picture.split(b"\xff\xda")[1:]:
+        header = scan[2 : int.from_bytes(scan[:2])]
+        scan_channels, *_, first, last, bits = header
+        if bits & 15 == 0:
+            finished += scan_channels * (last - first + 1)
+    return finished >= 64 * channels
 
 
 def _orientation(image: Image.Image) -> int:

@@ -5,7 +5,7 @@ import zlib
 import cv2
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFile
 
 from support import DATA, frame, needs_data
 from yolo_runtime import Detections, YoloError
@@ -84,3 +84,44 @@ def test_labels_scale_with_the_image_and_stay_inside_it(side, least_height):
     found = Detections(np.float32([[side - 5, 0, side, 5]]), np.float32([0.9]), np.array([0]), ["été"])
     rows, columns = np.asarray(draw(np.zeros((side, side, 3), np.uint8), found)).any(2).nonzero()
     assert np.ptp(rows) >= least_height and np.ptp(columns) >= 3 * least_height
+
+
+def encoded(pixels, kind="JPEG", **options):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, kind, **options)
+    return file.getvalue()
+
+
+NOISE = np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)
+JPEG_STYLES = [{}, {"progressive": True}, {"restart_marker_rows": 1}, {"subsampling": 0, "optimize": True}]
+
+
+@pytest.mark.parametrize("style", JPEG_STYLES, ids=str)
+@pytest.mark.parametrize("missing", [1, 2, 12, 60])
+def test_a_jpeg_that_lacks_only_its_last_bytes_is_read(style, missing):
+    whole = encoded(NOISE, **style)
+    expected = cv2.imdecode(np.frombuffer(whole, np.uint8), cv2.IMREAD_COLOR)[..., ::-1]
+    assert np.abs(as_pixels(whole[:-missing]).astype(int) - expected)[:-18].mean() < 1
+    assert not ImageFile.LOAD_TRUNCATED_IMAGES
+
+
+@pytest.mark.parametrize(
+    ("kind", "style"), [*(("JPEG", style) for style in JPEG_STYLES), *((kind, {}) for kind in FORMATS[1:])], ids=str
+)
+def test_a_cut_upload_is_refused(kind, style):
+    whole = encoded(NOISE, kind, **style)
+    for length in [*range(0, 700, 23), *range(700, len(whole) * 6 // 10, len(whole) // 30)]:
+        with pytest.raises(YoloError, match=r"^frame: "):
+            as_pixels(whole[:length])
+    with pytest.raises(YoloError, match="cannot be read"):
+        as_pixels(Image.open(io.BytesIO(encoded(NOISE)[:3000])))
+
+
+def test_bytes_and_open_files_are_frames(tmp_path):
+    content = encoded(PICTURE, "PNG")
+    (tmp_path / "a.png").write_bytes(content)
+    with (tmp_path / "a.png").open("rb") as file:
+        for given in (content, bytearray(content), memoryview(content), io.BytesIO(content), file):
+            assert (as_pixels(given, bgr=True) == PICTURE).all()
+    with (tmp_path / "a.png").open() as text, pytest.raises(YoloError, match="'rb'"):
+        as_pixels(text)
