@@ -1,17 +1,27 @@
 """What was found in one frame."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from yolo_runtime.coco import canonical
 from yolo_runtime.errors import YoloError
 
 CONF = 0.25
 IOU = 0.45
 MAX_DETECTIONS = 300
+
+
+class Detection(NamedTuple):
+    """One row of a `Detections`, in plain Python numbers."""
+
+    box: list[float]
+    score: float
+    class_id: int
+    name: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +33,7 @@ class Detections:
     class_ids: NDArray[np.int64]
     class_names: Sequence[str] = field(repr=False)  # the model's whole list, by class id
     capped: bool = False  # the model's limit on detections was reached, so weaker ones may be missing
+    bgr: bool = False  # the frame was an array in OpenCV's channel order, which `draw` needs to know
 
     def __post_init__(self) -> None:
         if self.boxes.shape != (len(self.scores), 4) or self.class_ids.shape != self.scores.shape:
@@ -31,15 +42,27 @@ class Detections:
     def __len__(self) -> int:
         return len(self.scores)
 
+    def __iter__(self) -> Iterator[Detection]:
+        return map(Detection, self.boxes.tolist(), self.scores.tolist(), self.class_ids.tolist(), self.names)
+
+    @overload
+    def __getitem__(self, index: int | np.integer[Any]) -> Detection: ...
+    @overload
+    def __getitem__(self, index: slice | list[int] | NDArray[Any]) -> "Detections": ...
+    def __getitem__(self, index: Any) -> "Detection | Detections":
+        """A number gives one row. A slice, a mask or a list of numbers gives those rows, as numpy would."""
+        if isinstance(index, int | np.integer):
+            return next(iter(self[[int(index)]]))
+        return replace(self, boxes=self.boxes[index], scores=self.scores[index], class_ids=self.class_ids[index])
+
     @property
     def names(self) -> list[str]:
         """The class name of each detection."""
         return [self.class_names[class_id] for class_id in self.class_ids]
 
-    def only(self, class_ids: Iterable[int]) -> "Detections":
-        """Keep the detections of these classes."""
-        keep = np.isin(self.class_ids, list(class_ids))
-        return replace(self, boxes=self.boxes[keep], scores=self.scores[keep], class_ids=self.class_ids[keep])
+    def only(self, class_ids: Iterable[str | int]) -> "Detections":
+        """Keep the detections of these classes, given by name or id."""
+        return self[np.isin(self.class_ids, class_ids_of(class_ids, self.class_names))]
 
     def records(self) -> list[dict[str, Any]]:
         """One JSON-ready dict per detection, with boxes to 0.001 px and scores to six places."""
@@ -49,6 +72,32 @@ class Detections:
             {"box": box, "score": score, "class_id": class_id, "name": name}
             for box, score, class_id, name in zip(boxes, scores, self.class_ids.tolist(), self.names, strict=True)
         ]
+
+
+def class_ids_of(wanted: Iterable[str | int], names: Sequence[str]) -> list[int]:
+    """The ids of some classes, each once and in the order asked.
+
+    A number is an id. Text is a name as written, or else an id, or else a loose spelling that fits one name alone.
+    """
+    if isinstance(wanted, str | int):
+        wanted = [wanted]
+    return list(dict.fromkeys(class_id for one in wanted for class_id in _class_ids_for(one, names)))
+
+
+def _class_ids_for(wanted: str | int, names: Sequence[str]) -> list[int]:
+    """Several only where the model has the very same name twice."""
+    text = str(wanted).strip()
+    for spelling in (wanted, text) if isinstance(wanted, str) else ():
+        if spelling in names:
+            return [class_id for class_id, name in enumerate(names) if name == spelling]
+    if text.isdecimal() and int(text) < len(names):
+        return [int(text)]
+    alike = {name for name in names if isinstance(wanted, str) and canonical(name) == canonical(text)}
+    if len(alike) > 1:
+        raise YoloError(f"classes: {wanted!r} could be any of {', '.join(sorted(alike))}; write one of them exactly")
+    if not alike:
+        raise YoloError(f"classes: the model has no class {wanted!r}; use some of: {', '.join(names)}")
+    return _class_ids_for(alike.pop(), names)
 
 
 def unpad(outputs: Sequence[NDArray[Any]], class_names: Sequence[str]) -> list[Detections]:

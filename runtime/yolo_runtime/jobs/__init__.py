@@ -8,8 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from yolo_runtime.coco import canonical
-from yolo_runtime.detections import CONF, IOU, Detections
+from yolo_runtime.detections import CONF, IOU, Detections, class_ids_of
 from yolo_runtime.detector import Detector, check_thresholds
 from yolo_runtime.engines.diagnosis import INSTALL
 from yolo_runtime.errors import YoloError
@@ -34,11 +33,7 @@ class Filter:
         check_thresholds(self.conf, self.iou)
 
     def class_ids(self, names: Sequence[str]) -> list[int]:
-        known = {str(index): index for index in range(len(names))} | {canonical(n): i for i, n in enumerate(names)}
-        for wanted in self.classes:
-            if canonical(str(wanted)) not in known:
-                raise YoloError(f"classes: the model has no class {wanted!r}; use some of: {', '.join(names)}")
-        return [known[canonical(str(wanted))] for wanted in self.classes] or list(range(len(names)))
+        return class_ids_of(self.classes, names) or list(range(len(names)))
 
 
 @dataclass(frozen=True)
