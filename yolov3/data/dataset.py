@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from yolo_runtime.errors import YoloError
 from yolo_runtime.images import image_size
+from yolov3.data.holdout import HeldOut, held_out_by_hash, held_out_by_permutation, witnesses
 
-HELD_OUT = 0.1
 MAX_CLASSES = 100_000
 SPLIT_WORDS = {"trainval": "trainval", "train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLIT_WORDS |= dict.fromkeys(["val", "valid", "validation"], "val")
@@ -45,6 +45,7 @@ class Dataset:
     dropped: dict[Path, int] = field(default_factory=dict)  # boxes with no area inside their image
     files: list[Path] = field(default_factory=list)  # the JSON files read, which no output may replace
     unlabelled: int = 0  # images with no label file, which count as background
+    held_out: HeldOut = "hash"
 
     @property
     def classes(self) -> int:
@@ -89,15 +90,17 @@ class Dataset:
         return int(value)
 
     def split(self, name: str) -> list[Sample]:
-        """The images of a split, or of `all`. With no validation split, a seeded tenth of `train` becomes one."""
+        """The images of a split, or of `all`. With no validation split, a tenth of `train` becomes one."""
         name = SPLIT_WORDS.get(name.lower(), name.lower())
         if name == "all":
             return list({sample.path: sample for samples in self.splits.values() for sample in samples}.values())
         if name in ("train", "val") and "val" not in self.splits and len(self.splits.get("train", ())) > 1:
             samples = sorted(self.splits["train"], key=lambda sample: (sample.path.name, sample.path))
-            order = np.random.RandomState(0).permutation(len(samples))  # numpy keeps this generator's stream fixed
-            held_out = max(1, round(HELD_OUT * len(samples)))
-            return [samples[index] for index in sorted(order[:held_out] if name == "val" else order[held_out:])]
+            if self.held_out == "format-1":
+                chosen = held_out_by_permutation(len(samples))
+            else:
+                chosen = held_out_by_hash([one.path for one in samples], [not one.ignored.all() for one in samples])
+            return [sample for sample, held in zip(samples, chosen, strict=True) if held == (name == "val")]
         if name not in self.splits:
             raise YoloError(
                 f"{self.origin}: it has no {name} split, only {', '.join(self.splits)}; add one, or use those"
@@ -107,6 +110,18 @@ class Dataset:
     def class_counts(self, split: str) -> NDArray[np.int64]:
         class_ids = [sample.class_ids[~sample.ignored] for sample in self.split(split)]
         return np.bincount(np.concatenate(class_ids), minlength=self.classes)
+
+    def summary(self) -> list[str]:
+        """What was read, and what was left out."""
+        lines = [f"data: {self.origin}, with {self.classes} classes"]
+        for name, samples in self.splits.items():
+            lines.append(f"  {name}: {len(samples)} images, {sum(len(sample.boxes) for sample in samples)} boxes")
+        return lines
+
+    def trained_on(self) -> dict[str, str]:
+        """A record for a model trained on this, by which scoring knows the data again wherever it then lies."""
+        rule = "none" if "val" in self.splits else self.held_out
+        return {"held_out": rule, "images": witnesses([sample.path for sample in self.split("train")])}
 
 
 def number(text: object, place: str) -> float:

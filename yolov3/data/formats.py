@@ -11,6 +11,7 @@ from yolo_runtime.support.files import StrPath
 from yolov3.data import coco, darknet, keras, voc
 from yolov3.data.dataset import Dataset
 from yolov3.data.finder import child, entries
+from yolov3.data.holdout import HeldOut
 from yolov3.loading.names import read_names
 
 log = logging.getLogger("yolo")
@@ -24,7 +25,9 @@ BY_SUFFIX: dict[str, Reader] = {
 }
 
 
-def load_dataset(path: StrPath, *, images: StrPath | None = None, names: StrPath | None = None) -> Dataset:
+def load_dataset(
+    path: StrPath, *, images: StrPath | None = None, names: StrPath | None = None, held_out: HeldOut = "hash"
+) -> Dataset:
     """Index and check a Darknet, keras-yolo3, Pascal VOC, COCO or YOLO dataset.
 
     `images` is the folder to find images in when their listed paths are another computer's.
@@ -40,6 +43,7 @@ def load_dataset(path: StrPath, *, images: StrPath | None = None, names: StrPath
         )
     reader, entry = recognised
     dataset = reader(entry, Path(images) if images else None, read_names(Path(names)) if names else ())
+    dataset.held_out = held_out
     if not dataset.splits or not any(len(sample.boxes) for sample in dataset.split("all")):
         raise YoloError(f"{entry}: no image has a box; check that the label files lie beside the images or in labels/")
     if "train" not in dataset.splits and "trainval" in dataset.splits:

@@ -143,7 +143,7 @@ def test_a_bare_folder_with_no_validation_holds_out_a_fixed_tenth(tmp_path):
         Image.new("RGB", (8, 8)).save(tmp_path / f"{number}.png")
         (tmp_path / f"{number}.txt").write_text("1 .5 .5 .5 .5\n" * 500 + "0 .5 .5 0 .5")
     (tmp_path / "0.txt").unlink()
-    dataset = load_dataset(tmp_path)
+    dataset = load_dataset(tmp_path, held_out="format-1")
     training, validation = ({sample.path.stem for sample in dataset.split(name)} for name in ("train", "val"))
     assert (len(training), validation) == (27, {"10", "20", "8"})
     assert not training & validation
