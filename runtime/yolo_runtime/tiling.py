@@ -1,0 +1,184 @@
+"""Finding small objects in a large frame: detect on overlapping tiles, and merge what they saw."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from yolo_runtime.detections import Detections
+from yolo_runtime.images import Pixels
+
+Window = tuple[int, int, int, int]  # x1, y1, x2, y2 in the frame
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+
+OVERLAP = 0.25  # of a tile's side, at least
+EDGE = 0.05  # of a tile's side: a box that ends this near a seam may go on beyond it
+CUT_WEIGHT = 0.5  # of its score, for an object that no tile saw whole
+SAME_IOU = 0.45  # two tiles' boxes that agree this well, where both tiles look, are one object
+CREDIBLE = 0.25  # of an object's best score: a weaker view has no say in its box
+PAIRING_ROWS = 1024  # boxes whose neighbours are sought at once, which bounds memory
+
+
+def detect_tiled(
+    detect: Callable[[list[Pixels]], Sequence[Detections]],
+    frame: Pixels,
+    network: tuple[int, int],
+    conf: float,
+    *,
+    agnostic: bool = False,
+) -> Detections:
+    """Give all of the frame's tiles to `detect` in one call, and count each object once.
+
+    `network` is the (width, height) of its input. `conf` and `agnostic` are those that `detect` applies.
+    """
+    height, width, _ = frame.shape
+    windows = tile_windows((width, height), network)
+    found = detect([frame[top:bottom, left:right] for left, top, right, bottom in windows])
+    if len(windows) == 1:
+        return found[0]
+    views = _Views.of(found, windows)
+    boxes, scores, class_ids = _fuse(views, _leaders(views, _matches(views, agnostic)))
+    merged = replace(
+        found[0],
+        boxes=boxes.astype(np.float32),
+        scores=scores.astype(np.float32),
+        class_ids=class_ids,
+        capped=any(one.capped for one in found),
+    )
+    best_first = merged[np.argsort(-merged.scores, kind="stable")]
+    return best_first[best_first.scores > conf]
+
+
+def tile_windows(frame: tuple[int, int], network: tuple[int, int]) -> list[Window]:
+    """Tiles of the network's size, then of twice that and so on, and last the whole frame. Sizes are (width, height).
+
+    An object too large for one size's overlap is still large enough to be seen at the next, so some tile holds it all.
+    """
+    windows: list[Window] = []
+    width, height = network
+    while not windows or windows[-1] != (0, 0, *frame):
+        places = itertools.product(_spans(frame[1], height), _spans(frame[0], width))
+        windows += [(left, top, right, bottom) for (top, bottom), (left, right) in places]
+        width *= 2
+        height *= 2
+    return windows
+
+
+def _spans(length: int, side: int) -> list[tuple[int, int]]:
+    if length <= side:
+        return [(0, length)]
+    steps = math.ceil((length - side) / (side * (1 - OVERLAP)))
+    starts = [(length - side) * step // steps for step in range(steps + 1)]
+    return [(start, start + side) for start in starts]
+
+
+@dataclass(frozen=True)
+class _Views:
+    """Every box that any tile gave, in the frame's pixels."""
+
+    boxes: Floats
+    scores: Floats
+    class_ids: NDArray[np.int64]
+    tiles: Indices
+    windows: Floats  # of each box's tile
+    cut: NDArray[np.bool_]  # it reaches a seam
+
+    @classmethod
+    def of(cls, found: Sequence[Detections], tile_windows: Sequence[Window]) -> "_Views":
+        tiles = np.repeat(np.arange(len(found)), [len(one) for one in found])
+        windows = np.array(tile_windows, float)[tiles]
+        boxes = np.concatenate([one.boxes for one in found]) + windows[:, [0, 1, 0, 1]]
+        sides = np.tile(windows[:, 2:] - windows[:, :2], 2)
+        at_edge = np.abs(boxes - windows) < EDGE * sides
+        is_seam = windows != tile_windows[-1]
+        scores = np.concatenate([one.scores for one in found]).astype(float)
+        class_ids = np.concatenate([one.class_ids for one in found])
+        return cls(boxes, scores, class_ids, tiles, windows, (at_edge & is_seam).any(1))
+
+
+def _matches(views: _Views, agnostic: bool) -> list[list[int]]:
+    """For each view, the views from other tiles that show the same object."""
+    # Classes are laid side by side, so that one sweep from left to right pairs only boxes of one class.
+    shift = 0 if agnostic else views.class_ids * (views.boxes.max(initial=0) + 1)
+    lefts = views.boxes[:, 0] + shift
+    order = np.argsort(lefts)
+    ends = np.searchsorted(lefts[order], (views.boxes[:, 2] + shift)[order])
+    tops, bottoms = views.boxes[order, 1], views.boxes[order, 3]
+    matches: list[list[int]] = [[] for _ in order]
+    for start in range(0, len(order), PAIRING_ROWS):
+        first, second = _pairs_until(start, ends[start : start + PAIRING_ROWS])
+        touching = (tops[first] < bottoms[second]) & (tops[second] < bottoms[first])
+        first, second = order[first[touching]], order[second[touching]]
+        same = _agree(views, first, second)
+        for one, other in zip(first[same].tolist(), second[same].tolist(), strict=True):
+            matches[one].append(other)
+            matches[other].append(one)
+    return matches
+
+
+def _pairs_until(start: int, ends: Indices) -> tuple[Indices, Indices]:
+    """Every (i, j) with i counted from `start`, and i < j < that i's end."""
+    rows = np.arange(start, start + len(ends))
+    counts = np.maximum(ends - rows - 1, 0)
+    first = np.repeat(rows, counts)
+    place_in_run = np.arange(len(first)) - np.repeat(np.cumsum(counts) - counts, counts)
+    return first, first + 1 + place_in_run
+
+
+def _agree(views: _Views, first: Indices, second: Indices) -> NDArray[np.bool_]:
+    """Compare each pair only where both tiles look, so that a piece of an object matches the whole of it."""
+    one = _intersection(views.boxes[first], views.windows[second])
+    other = _intersection(views.boxes[second], views.windows[first])
+    shared = _area(_intersection(one, other))
+    union = _area(one) + _area(other) - shared
+    agree: NDArray[np.bool_] = (shared > SAME_IOU * union) & (views.tiles[first] != views.tiles[second])
+    return agree
+
+
+def _intersection(one: Floats, other: Floats) -> Floats:
+    return np.hstack([np.maximum(one[:, :2], other[:, :2]), np.minimum(one[:, 2:], other[:, 2:])])
+
+
+def _area(boxes: Floats) -> Floats:
+    sides = np.maximum(boxes[:, 2:] - boxes[:, :2], 0)
+    return sides[:, 0] * sides[:, 1]
+
+
+def _leaders(views: _Views, matches: Sequence[Sequence[int]]) -> Indices:
+    """For each view, the best view of its object. As in NMS, the best takes those that match it."""
+    scores, cut = views.scores.tolist(), views.cut.tolist()
+    leaders = [-1] * len(scores)
+    for best in np.argsort(-views.scores * np.where(views.cut, CUT_WEIGHT, 1), kind="stable").tolist():
+        if leaders[best] >= 0:
+            continue
+        leaders[best] = best
+        frontier = [best]
+        while frontier:
+            for view in matches[frontier.pop()]:
+                if leaders[view] < 0:
+                    leaders[view] = best
+                    if cut[best] and scores[view] > CREDIBLE * scores[best]:  # follow a cut object beyond its seam
+                        frontier.append(view)
+    return np.array(leaders, np.intp)
+
+
+def _fuse(views: _Views, leaders: Indices) -> tuple[Floats, Floats, NDArray[np.int64]]:
+    """One box for each object: the mean of its whole views by score, or with none, the hull of its pieces."""
+    best, objects = np.unique(leaders, return_inverse=True)
+    credible = views.scores >= CREDIBLE * views.scores[leaders]
+
+    hulls = views.boxes[best]
+    np.minimum.at(hulls[:, :2], objects[credible], views.boxes[credible, :2])
+    np.maximum.at(hulls[:, 2:], objects[credible], views.boxes[credible, 2:])
+
+    weights = views.scores * (credible & ~views.cut)
+    totals = np.bincount(objects, weights, len(best))
+    sums = np.zeros_like(hulls)
+    np.add.at(sums, objects, views.boxes * weights[:, None])
+    seen_whole = totals > 0
+    boxes = np.divide(sums, totals[:, None], out=hulls, where=seen_whole[:, None])
+    return boxes, views.scores[best] * np.where(seen_whole, 1, CUT_WEIGHT), views.class_ids[best]

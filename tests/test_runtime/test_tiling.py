@@ -1,0 +1,72 @@
+import cv2
+import numpy as np
+import pytest
+
+from support import overlap
+from yolo_runtime import Detections
+from yolo_runtime.tiling import detect_tiled, tile_windows
+
+NETWORK = (64, 48)
+
+
+def see_rectangles(tiles, least=0):
+    """A detector that boxes whatever part it sees of each grey level, if that is `least` pixels in its input."""
+    found = []
+    for tile in tiles:
+        scale = max(tile.shape[1] / NETWORK[0], tile.shape[0] / NETWORK[1])
+        levels = np.unique(tile[..., 0][tile[..., 0] > 0])
+        seen = [cv2.boundingRect(np.uint8(tile[..., 0] == level)) for level in levels]
+        boxes = np.float32([(x, y, x + w, y + h) for x, y, w, h in seen if min(w, h) >= least * scale]).reshape(-1, 4)
+        found.append(Detections(boxes, np.full(len(boxes), 0.9, np.float32), np.zeros(len(boxes), int), ["thing"]))
+    return found
+
+
+def painted(boxes, width=400, height=300):
+    picture = np.zeros((height, width, 3), np.uint8)
+    for level, (left, top, right, bottom) in enumerate(boxes, 1):
+        picture[top:bottom, left:right] = level
+    return picture
+
+
+@pytest.mark.parametrize("size", [(1, 1), (64, 48), (65, 48), (30, 500), (400, 300)])
+def test_tiles_cover_the_frame_at_the_networks_scale_and_the_whole_comes_last(size):
+    windows = tile_windows(size, NETWORK)
+    finest = [(x1, y1, x2, y2) for x1, y1, x2, y2 in windows if x2 - x1 <= 64 and y2 - y1 <= 48]
+    assert painted(finest, *size).all()
+    assert windows[-1] == (0, 0, *size) and len(set(windows)) == len(windows)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_objects_of_every_size_count_once_wherever_the_seams_fall(seed):
+    random = np.random.default_rng(seed)
+    boxes = []
+    for side in [150, 70, 70, *[30] * 8, *[9] * 40]:
+        left, top = random.integers((400 - side, 300 - side)).tolist()
+        box = [left, top, left + side, top + side * 3 // 4]
+        if not any(overlap(box, other) for other in boxes):
+            boxes.append(box)
+    found = detect_tiled(lambda tiles: see_rectangles(tiles, least=2), painted(boxes), NETWORK, 0.25)
+    assert len(see_rectangles([painted(boxes)], least=2)[0]) < len(boxes) / 2
+    assert sorted(found.boxes.round().tolist()) == sorted(boxes)
+    assert found.scores.tolist() == pytest.approx([0.9] * len(boxes))
+
+
+def test_a_thin_object_that_no_tile_sees_whole_is_joined_at_half_its_score():
+    picture = painted([(20, 100, 380, 103)])
+    found = detect_tiled(lambda tiles: see_rectangles(tiles, least=2), picture, NETWORK, 0.25)
+    assert list(found) == [([20, 100, 380, 103], pytest.approx(0.45), 0, "thing")]
+    assert not detect_tiled(lambda tiles: see_rectangles(tiles, least=2), picture, NETWORK, 0.5)
+
+
+def test_tiles_that_disagree_on_the_class_merge_only_when_agnostic():
+    def waver(tiles):
+        seen = see_rectangles(tiles)
+        return [Detections(x.boxes, x.scores, x.class_ids + n % 2, ["car", "truck"]) for n, x in enumerate(seen)]
+
+    picture = painted([(50, 40, 58, 46)])
+    assert sorted(detect_tiled(waver, picture, NETWORK, 0.25).names) == ["car", "truck"]
+    assert len(detect_tiled(waver, picture, NETWORK, 0.25, agnostic=True)) == 1
+
+
+def test_an_empty_frame_gives_nothing():
+    assert detect_tiled(see_rectangles, painted([]), NETWORK, 0.25).boxes.shape == (0, 4)
