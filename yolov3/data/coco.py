@@ -1,77 +1,104 @@
 """COCO JSON: one file per split."""
 
 import json
-from collections.abc import Sequence
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from yolo_runtime.coco import canonical
 from yolo_runtime.errors import YoloError
-from yolov3.data.dataset import Dataset, Label, number, split_named
-from yolov3.data.finder import Finder, child, entries, subfolders
+from yolov3.data.classes import match_names
+from yolov3.data.finder import Finder
+from yolov3.data.listing import Entry, Label, Listing, number
+from yolov3.data.splits import plain_split
+
+NAMED_AS_COCO = re.compile(r"instances_.*|.*\.coco\.json")
+OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_", "labels_")
 
 
-def read_coco(path: Path, images: Path | None, names: Sequence[str]) -> Dataset:
-    """Read one file, or a folder's. Classes follow `names`, or else the order of the category ids."""
-    dataset = Dataset(path, list(names), files=json_files(path) if path.is_dir() else [path])
-    for file in dataset.files:
-        try:
-            document = json.loads(file.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise YoloError(f"{file}: not valid JSON ({error}); correct it") from error
-        split = split_named(file.stem, *([file.parent.name] if file.parent != path else [])) or "train"
-        try:
-            _add(dataset, split, document, file, Finder(_image_folders(file, split), images), fixed_names=bool(names))
-        except (KeyError, TypeError, AttributeError) as error:
-            message = f"{file}: not COCO detection JSON ({error!r}); it needs images, annotations and categories"
-            raise YoloError(message) from error
-    return dataset
+def coco_files(finder: Finder) -> dict[Path, int]:
+    """The COCO files under the folder, with how many images each lists. A damaged one is included, to be refused."""
+    files = [file for file in finder.tree.files(".json") if not finder.is_label_of_an_image(file)]
+    if any(file.name.startswith("instances_") for file in files):
+        files = [file for file in files if not file.name.startswith(OTHER_TASKS)]
+    counts = {}
+    for file in files:
+        content = file.read_bytes().replace(b"\0", b"")
+        images = content.count(b'"file_name"')
+        has_boxes = b'"annotations"' in content and (b'"bbox"' in content or b'"categories"' in content)
+        cut_short = not content.rstrip().endswith((b"}", b"]"))
+        if (images and b'"images"' in content and (has_boxes or cut_short)) or NAMED_AS_COCO.fullmatch(file.name):
+            counts[file] = max(1, images)
+    return counts
 
 
-def json_files(folder: Path) -> list[Path]:
-    """The annotation files in a folder, in its `annotations`, or in its split folders."""
-    below = [path for path in subfolders(folder) if split_named(path.name)]
-    files = [file for place in (folder, child(folder, "annotations"), *below) for file in entries(place, ".json")]
-    files = [file for file in files if not file.name.startswith(("captions_", "person_keypoints_"))]
-    named = [file for file in files if split_named(file.stem) or file.parent in below]
-    return named or [file for file in files if b'"categories"' in file.read_bytes()]
+def read_coco(finder: Finder, files: Mapping[Path, str | None], names: Sequence[str]) -> Listing:
+    """Classes follow `names`, or else the order of the category ids."""
+    documents = {file: _parse(file) for file in files}
+    categories = {}
+    for file, document in documents.items():
+        with _as_coco(file):
+            categories[file] = _categories(document, file)
+    listed = list(dict.fromkeys(name for by_id in categories.values() for name in by_id.values()))
+    names = names or listed
+    class_ids = dict(zip(listed, match_names(listed, names), strict=True))
+    entries = []
+    for file, document in documents.items():
+        split = files[file] or (None if finder.whole_folder else plain_split(file.parent.name)) or "train"
+        with _as_coco(file):
+            labels = _labels(document, {key: class_ids[name] for key, name in categories[file].items()}, file)
+            for image in document["images"]:
+                place = f"{file}: image {image['id']}"
+                size = number(image.get("width") or 0, place), number(image.get("height") or 0, place)
+                path = finder.image(image["file_name"], file, place)
+                entries.append(Entry(split, path, labels[str(image["id"])], file, place, size))
+    return Listing("COCO", names, entries)
 
 
-def _image_folders(file: Path, split: str) -> list[Path]:
-    """Where such a file's images usually lie: val2017/, images/val/, images/, or beside it."""
-    roots = [root / inner for root in file.absolute().parents[:2] for inner in ("images", "")]
-    named = [path for root in roots for path in subfolders(root) if split_named(path.name) == split]
-    named.sort(key=lambda path: path.name not in file.stem)
-    return [*(folder / inner for folder in named for inner in ("", "images")), *roots, file.parent / "data"]
+def _parse(file: Path) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise YoloError(f"{file}: not valid JSON ({error}); correct it") from error
 
 
-def _add(dataset: Dataset, split: str, document: Any, file: Path, finder: Finder, *, fixed_names: bool) -> None:
-    class_ids: dict[str, int] = {}
-    known = {canonical(name): index for index, name in enumerate(dataset.names)}
-    for category in sorted(document["categories"], key=lambda category: number(category["id"], f"{file}: category id")):
-        name = str(category["name"])
-        if canonical(name) not in known and not fixed_names:
-            known[canonical(name)] = len(dataset.names)
-            dataset.names = [*dataset.names, name]
-        if canonical(name) in known:
-            class_ids[str(category["id"])] = known[canonical(name)]
-    labels: dict[str, list[Label]] = {str(image["id"]): [] for image in document["images"]}
+@contextmanager
+def _as_coco(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError) as error:
+        needs = "it needs images, annotations and categories"
+        raise YoloError(f"{file}: not COCO detection JSON ({error!r}); {needs}") from error
+
+
+def _categories(document: Any, file: Path) -> dict[str, str]:
+    """Names by id, without the unused category that Roboflow puts above all the others."""
+    ordered = sorted(document["categories"], key=lambda category: number(category["id"], f"{file}: category id"))
+    if len(ordered) > 1 and ordered[0].get("supercategory") == "none":
+        parent, *children = ordered
+        used = any(str(item["category_id"]) == str(parent["id"]) for item in document["annotations"])
+        if not used and all(child.get("supercategory") == parent["name"] for child in children):
+            ordered = children
+    return {str(category["id"]): unicodedata.normalize("NFC", str(category["name"]).strip()) for category in ordered}
+
+
+def _labels(document: Any, class_ids: Mapping[str, int], file: Path) -> dict[str, list[Label]]:
+    """By image id."""
+    labels: dict[str, list[Label]] = {}
+    for image in document["images"]:
+        if str(image["id"]) in labels:
+            raise YoloError(f"{file}: two images have the id {image['id']}, so their boxes are mixed; renumber them")
+        labels[str(image["id"])] = []
     for index, item in enumerate(document["annotations"]):
         place = f"{file}: annotation {item.get('id', index)}"
-        if str(item["category_id"]) not in class_ids:
-            raise YoloError(
-                f"{place}: category {item['category_id']} is not among the classes; add it or correct the id"
-            )
-        if str(item["image_id"]) not in labels or len(item["bbox"]) != 4:
+        class_id = class_ids.get(str(item["category_id"]), -1)
+        if class_id < 0:
+            raise YoloError(f"{place}: category {item['category_id']} is not among the classes; add it or correct it")
+        if str(item["image_id"]) not in labels or not isinstance(item["bbox"], list) or len(item["bbox"]) != 4:
             raise YoloError(f"{place}: it needs a listed image_id and a bbox of [x, y, width, height]; correct it")
         x, y, width, height = (number(value, place) for value in item["bbox"])
-        label = Label(
-            class_ids[str(item["category_id"])],
-            (x, y, x + width, y + height),
-            str(item.get("iscrowd")).lower() in ("1", "true"),
-        )
-        labels[str(item["image_id"])].append(label)
-    for image in document["images"]:
-        place = f"{file}: image {image['id']}"
-        size = number(image.get("width") or 0, place), number(image.get("height") or 0, place)
-        dataset.add(split, finder.image(image["file_name"], place), labels[str(image["id"])], place, stated_size=size)
+        crowd = str(item.get("iscrowd")).lower() in ("1", "true")
+        labels[str(item["image_id"])].append((class_id, x, y, x + width, y + height, crowd))
+    return labels

@@ -1,95 +1,149 @@
-"""Finding the files that a dataset lists, often with paths from another computer."""
+"""Finding the files that a dataset speaks of, often by paths from another computer."""
+# ruff: noqa: PTH100, PTH110, PTH112, PTH113, PTH122  (os.path says no to a name that is too long, where Path raises)
 
+import functools
 import os
-import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import cached_property
-from pathlib import Path, PurePosixPath
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 
 from yolo_runtime.errors import YoloError
-from yolo_runtime.images import image_files
-from yolov3.loading.names import read_names
+from yolov3.data.listing import Notes
+from yolov3.data.nearest import Clues, Index, folder_at
+from yolov3.data.splits import file_splits, plain_split
+from yolov3.data.tree import IMAGE, Tree
+
+MOVED = "if it has moved, pass its folder as --images DIR"
 
 
 class Finder:
-    """Resolves listed paths against `folders`, or by name under the user's `--images` folder."""
+    """Looks inside the folder that was passed, and outside it only where a file or `--images` points.
 
-    def __init__(self, folders: Sequence[Path], images: Path | None) -> None:
-        self.folders, self.images = list(folders), images
+    A file that is passed stands for its folder or, from `annotations/`, for the one above.
+    """
 
-    @classmethod
-    def near(cls, listing: Path, images: Path | None) -> "Finder":
-        """Lists are relative to wherever their trainer ran: the list's folder, one above it, or here."""
-        return cls([*listing.absolute().parents[:3], Path.cwd()], images)
+    def __init__(self, passed: Path, images: Path | None) -> None:
+        self.passed = normal(passed)
+        self.whole_folder = passed.is_dir()
+        self.root = self.passed if self.whole_folder else self.passed.parent
+        if not self.whole_folder and self.root.name.lower() == "annotations":
+            self.root = self.root.parent
+        self.tree = Tree(self.root)
+        self.image_tree = Tree(normal(images)) if images else self.tree
+        self.notes = Notes()
+        self._listed_in: dict[Path, tuple[str, bool]] = {}  # each image's folder as given, and whether it lay there
+        self._folders = functools.cache(self._existing_folders)
+        self._clues = functools.cache(self._clues_from)
 
-    def existing(self, listed: str) -> Path | None:
-        spellings = (listed, *(unicodedata.normalize(form, listed) for form in ("NFC", "NFD")))  # macOS parts accents
-        paths = (folder / _portable(spelt) for spelt in dict.fromkeys(spellings) for folder in self.folders)
-        return next(filter(os.path.exists, paths), None)
+    @property
+    def images_elsewhere(self) -> bool:
+        return self.image_tree is not self.tree
 
-    def image(self, listed: str, place: str) -> Path:
-        found = self._by_name(_portable(listed), place) if self.images else self.existing(listed)
-        if found is None and self.images:
-            raise YoloError(f"{place}: {listed[:200]} is not under {self.images}; add the image or remove the entry")
+    @functools.cached_property
+    def images(self) -> Index:
+        return Index(self.image_tree.files(IMAGE), self.image_tree.root)
+
+    def is_label_of_an_image(self, file: Path) -> bool:
+        return self.image_tree.has_image_named(file.stem)
+
+    def existing(self, listed: str, source: Path) -> Path | None:
+        """The list, names file or folder that `source` names."""
+        return next((path for path, _ in self._readings(Path(portable(listed)), source) if os.path.exists(path)), None)
+
+    def image(self, listed: str, source: Path, place: str) -> Path:
+        """The image that the file `source` lists."""
+        folder, slash, name = portable(listed).rpartition("/")
+        for candidate, exact in () if self.images_elsewhere else self._folders(folder or slash, source):
+            path = candidate / name
+            if os.path.isfile(path):
+                return self._claimed(path, folder, place, exact=exact)
+        stem, suffix = os.path.splitext(name)
+        found = self.images.nearest(stem, self._clues(folder, source), place, suffix=suffix)
         if found is None:
-            raise YoloError(f"{place}: no image at {listed[:200]}; if it has moved, pass its folder as --images DIR")
-        return found
+            raise self.missing(listed, place)
+        return self._claimed(found, folder, place, exact=False)
 
-    def _by_name(self, listed: PurePosixPath, place: str) -> Path | None:
-        """The image of that name whose folders agree longest with the listed ones."""
-        matches = self._index.get(_folded(listed.name), [])
-        for depth in range(1, len(listed.parts)):
-            closer = [path for path in matches if path.parts[-1 - depth : -depth] == listed.parts[-1 - depth : -depth]]
-            if len(matches) < 2 or not closer:
+    def missing(self, listed: str, place: str) -> YoloError:
+        if self.images_elsewhere:
+            way = "add the image or remove the entry"
+            return YoloError(f"{place}: {listed[:200]} is not under {self.image_tree.root}; {way}")
+        return YoloError(f"{place}: no image at {listed[:200]}; {MOVED}")
+
+    def image_of(self, label_file: Path, stated: str = "") -> Path | None:
+        """The image with the name of a file that labels one image, or else with the name `stated` in it."""
+        clues = Clues(folder_at(label_file.parent, self.root))
+        name = portable(stated).rpartition("/")[2]
+        found = self.images.nearest(label_file.stem, clues, str(label_file), stated=name)
+        return found or self.images.nearest(os.path.splitext(name)[0], clues, str(label_file), stated=name)
+
+    def one_label_file_each(self, images: Mapping[Path, Path]) -> dict[Path, Path]:
+        """Turn each label file's image into each image's label file: the nearest, where several claim it."""
+        claims = defaultdict(list)
+        for label_file, image in images.items():
+            claims[image].append(label_file)
+        return {image: files[0] if len(files) == 1 else self._winner(image, files) for image, files in claims.items()}
+
+    def principal(self, files: Collection[Path]) -> dict[Path, str | None]:
+        """Of files that each label many images, those to read, with their splits: the nearest, and the named."""
+        splits = file_splits(files, self.root)
+        depths = {file: _detours(file, self.root) for file in files}
+        least = min(depths.values(), default=0)
+        nearest = {file: splits[file] for file in files if depths[file] == least}
+        return {file: split for file, split in nearest.items() if split} or nearest
+
+    def _winner(self, image: Path, files: list[Path]) -> Path:
+        folder = folder_at(image.parent, self.image_tree.root)
+        ranked = sorted(
+            (file.stem != image.stem, folder.distance(folder_at(file.parent, self.root)), file) for file in files
+        )
+        first, second = ranked[:2]
+        if first[:-1] == second[:-1]:
+            raise YoloError(
+                f"{image}: both {first[-1]} and {second[-1]} label it; remove one, or pass a narrower folder"
+            )
+        self.notes.add("file not read, as a nearer one labels the same image", *(file for *_, file in ranked[1:]))
+        return first[-1]
+
+    def _claimed(self, image: Path, folder: str, place: str, *, exact: bool) -> Path:
+        earlier, earlier_exact = self._listed_in.setdefault(image, (folder, exact))
+        if earlier != folder and not (exact and earlier_exact):
+            both = f"{earlier}/{image.name} and {folder}/{image.name}"
+            raise YoloError(f"{place}: {both} are both listed, but only {image} is found; add the other, or remove it")
+        return image
+
+    def _existing_folders(self, listed: str, source: Path) -> list[tuple[Path, bool]]:
+        if not listed:
+            return [(source.parent, True)]
+        return [(path, exact) for path, exact in self._readings(Path(listed), source) if os.path.isdir(path)]
+
+    def _readings(self, listed: Path, source: Path) -> Iterator[tuple[Path, bool]]:
+        """What a listed path may mean, nearest first, and whether that is the path exactly as written."""
+        bases = [source.parent, *(folder for folder in source.parents[1:] if folder.is_relative_to(self.root))]
+        for base in bases:
+            yield normal(base / listed), True
+        for cut in range(1, len(listed.parts)):  # CVAT puts `data/` in front, and other computers put more
+            if plain_split(listed.parts[cut - 1]):
                 break
-            matches = closer
-        if len(matches) > 1:
-            raise YoloError(f"{place}: {listed.name} could be {matches[0]} or {matches[1]}; pass a narrower --images")
-        return matches[0] if matches else None
+            for base in bases:
+                yield normal(base.joinpath(*listed.parts[cut:])), False
+        if not self.whole_folder and source.suffix.lower() in (".data", ".txt"):
+            for base in (*source.parents[1:3], Path.cwd()):  # Darknet's and Keras's paths start where the trainer ran
+                yield normal(base / listed), True
 
-    @cached_property
-    def _index(self) -> dict[str, list[Path]]:
-        index = defaultdict(list)
-        for path in image_files(self.images) if self.images else ():
-            index[_folded(path.name)].append(path)
-        return index
+    def _clues_from(self, listed: str, source: Path) -> Clues:
+        title = Path(source.stem.removeprefix("instances_"))
+        return Clues(folder_at(source.parent, self.root), folder_at(Path(listed)), folder_at(title))
 
 
-def entries(folder: Path, suffix: str) -> list[Path]:
-    """A folder's visible entries with this suffix in any letter case, in name order."""
-    names = os.listdir(folder) if folder.is_dir() else ()  # noqa: PTH208  (a Path for each of 100,000 names is slow)
-    return [
-        folder / name for name in sorted(name for name in names if name.lower().endswith(suffix) and name[0] != ".")
-    ]
+def normal(path: Path) -> Path:
+    """Absolute and without `..`, but with links kept: `images` is often one, and `labels` lies beside the link."""
+    return Path(os.path.abspath(path))
 
 
-def subfolders(folder: Path) -> list[Path]:
-    return [folder / name for name in sorted(next(os.walk(folder), ("", [], []))[1])]
+def portable(listed: str) -> str:
+    return listed.strip('"').replace("\\", "/")
 
 
-def child(folder: Path, *names: str) -> Path:
-    """Step down through folders in any letter case."""
-    for name in names:
-        folder = next((path for path in subfolders(folder) if path.name.lower() == name.lower()), folder / name)
-    return folder
-
-
-def names_in(*folders: Path) -> tuple[str, ...]:
-    """The class names kept beside a dataset, if any are."""
-    for folder in folders:
-        if found := entries(folder, ".names") + entries(folder, "classes.txt"):
-            if len({read_names(path) for path in found}) > 1:
-                raise YoloError(
-                    f"{folder}: both {found[0].name} and {found[1].name} list classes; pick one with --names"
-                )
-            return read_names(found[0])
-    return ()
-
-
-def _portable(listed: str) -> PurePosixPath:
-    return PurePosixPath(listed.strip('"').replace("\\", "/"))
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+def _detours(file: Path, root: Path) -> int:
+    """How many folders on the way to a file are not named for a split or a kind of file."""
+    return sum(plain_split(name) is None for name, _ in folder_at(file.parent, root).steps)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from support import DATA, needs_data
 from yolo_runtime import YoloError
-from yolov3.data.formats import load_dataset
+from yolov3 import load_dataset
 
 NAMES = ("big cat", "no", "Ünï")
 # (class id, x1, y1, x2, y2) on 80 x 40 images
@@ -103,7 +103,7 @@ def test_all_five_formats_load_to_the_same_boxes(tmp_path, kind, save):
         ("darknet", "data/obj/c.txt", "0 0,5 0,5 0,1 0,1", "c.txt:1: '0,5' is not a number"),
         ("darknet", "data/obj/c.txt", "0 40 20 10 10", "c.txt:1: .*fractions"),
         ("darknet", "data/val.txt", "\ndata/obj/gone.jpg", "val.txt:2: no image at .*--images"),
-        ("darknet", "data/obj/c.JPG", "text", "val.txt:1: .*not an image"),
+        ("darknet", "data/obj/c.txt", "0 10 10 20 10 20 20", "c.txt:1: .*fractions"),
         ("darknet", "data/obj.names", "one", "obj.data:1: classes=3, but there are 1 names"),
         ("yolo", "data.yaml", "train: [", "not valid UTF-8 YAML"),
         ("keras", "2007_val.txt", "pics/c.JPG 1,2,3,4", "2007_val.txt:1: '1,2,3,4' is not"),
@@ -138,7 +138,7 @@ def test_labels_are_for_the_upright_image(tmp_path):
     assert contents(load_dataset(tmp_path)) == BOXES
 
 
-def test_a_bare_folder_with_no_validation_holds_out_a_fixed_tenth(tmp_path):
+def test_a_format_1_run_keeps_the_tenth_that_it_held_out(tmp_path):
     for number in range(30):
         Image.new("RGB", (8, 8)).save(tmp_path / f"{number}.png")
         (tmp_path / f"{number}.txt").write_text("1 .5 .5 .5 .5\n" * 500 + "0 .5 .5 0 .5")
@@ -147,7 +147,11 @@ def test_a_bare_folder_with_no_validation_holds_out_a_fixed_tenth(tmp_path):
     training, validation = ({sample.path.stem for sample in dataset.split(name)} for name in ("train", "val"))
     assert (len(training), validation) == (27, {"10", "20", "8"})
     assert not training & validation
-    assert (dataset.classes, dataset.unlabelled, sum(dataset.dropped.values())) == (2, 1, 29)
+    assert dataset.summary()[1:] == [
+        "  train: 30 images, 14500 boxes",
+        "  1 image taken as background, with no label file: 0.png",
+        "  29 boxes dropped, with no area inside the image: 1.png, 10.png, 11.png, 12.png, 13.png, ...",
+    ]
     assert dataset.class_counts("all").tolist() == [0, 29 * 500]
 
 
@@ -179,9 +183,10 @@ def test_any_edit_to_a_label_file_is_read_or_refused(tmp_path, kind, file):
 
 @needs_data
 def test_real_datasets_load_unedited():
-    cells, bags = load_dataset(DATA / "bccd"), load_dataset(DATA / "darknet-bags")
+    cells = load_dataset(DATA / "bccd")
+    bags = load_dataset(DATA / "darknet-bags", held_out="format-1")
     assert [len(cells.split(name)) for name in ("train", "val", "test")] == [205, 87, 72]
-    assert sum(cells.dropped.values()) == 2
+    assert [remark[:15] for remark in cells.remarks()] == ["2 boxes dropped"]
     assert (bags.names, len(bags.split("train")), len(bags.split("val"))) == (("bag",), 174, 19)
     voc = {sample.path: sample for sample in cells.split("all")}
     for sample in load_dataset(DATA / "keras-annotations/2007_train.txt", images=DATA / "bccd").split("all"):
