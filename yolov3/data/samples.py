@@ -6,11 +6,10 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
 
 from yolo_runtime.errors import YoloError
-from yolo_runtime.images import image_size
 from yolov3.data.dataset import Sample
+from yolov3.data.headers import exif_orientation, upright_size
 from yolov3.data.listing import Entry, Label, Listing, Notes
 
 Size = tuple[int, int]
@@ -67,7 +66,7 @@ def _sizes(entries: Sequence[Entry], notes: Notes) -> dict[Path, Size]:
     sizes = {}
     for image in dict.fromkeys(entry.image for entry in entries):
         try:
-            sizes[image] = image_size(image)
+            sizes[image] = upright_size(image)
         except YoloError as error:
             cause = str(error).removeprefix(f"{image}: ").partition(";")[0]
             notes.add(f"image left out ({cause})", image)
@@ -83,7 +82,7 @@ def _upright(entries: list[Entry], sizes: dict[Path, Size], notes: Notes) -> lis
     sideways = {entry.image for entry in stated if _is_sideways(entry, sizes[entry.image])}
     if not sideways:
         return entries
-    orientations = {entry.image: _orientation(entry.image) for entry in stated}
+    orientations = {entry.image: exif_orientation(entry.image) for entry in stated}
     rotated = [image for image, orientation in orientations.items() if orientation in range(2, 9)]
     doubtful = {image for image in rotated if orientations[image] in (2, 3, 4) or len(set(sizes[image])) == 1}
     turned = sideways | doubtful if len(sideways) + len(doubtful) == len(rotated) else sideways
@@ -100,18 +99,13 @@ def _upright(entries: list[Entry], sizes: dict[Path, Size], notes: Notes) -> lis
 def _is_sideways(entry: Entry, size: Size) -> bool:
     if entry.stated_size == size:
         return False
-    if entry.stated_size == size[::-1] and _orientation(entry.image) in (5, 6, 7, 8):
+    if entry.stated_size == size[::-1] and exif_orientation(entry.image) in (5, 6, 7, 8):
         return True
     width, height = entry.stated_size
     raise YoloError(
         f"{entry.place}: the labels are for {width:g} x {height:g} pixels, but {entry.image} is {size[0]} x {size[1]}; "
         "label the image as it is now, or restore its size and EXIF rotation"
     )
-
-
-def _orientation(path: Path) -> object:
-    with Image.open(path) as image:
-        return image.getexif().get(ExifTags.Base.Orientation, 1)
 
 
 def _turned(label: Label, orientation: object, upright: Size) -> Label:

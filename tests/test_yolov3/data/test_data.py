@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 from contextlib import suppress
@@ -10,6 +11,7 @@ from PIL import Image
 
 from support import DATA, needs_data
 from yolo_runtime import YoloError
+from yolo_runtime.images import read_image
 from yolov3 import load_dataset
 
 NAMES = ("big cat", "no", "Ünï")
@@ -191,3 +193,16 @@ def test_real_datasets_load_unedited():
     voc = {sample.path: sample for sample in cells.split("all")}
     for sample in load_dataset(DATA / "keras-annotations/2007_train.txt", images=DATA / "bccd").split("all"):
         assert sample.boxes.tolist() == voc[sample.path].boxes.tolist()
+
+
+def test_a_jpeg_s_size_is_that_of_its_pixels_however_it_was_saved(tmp_path):
+    sideways = Image.Exif()
+    sideways[274] = 8
+    ways = [{}, {"progressive": True}, {"exif": sideways}, {"icc_profile": bytes(5000)}, {"comment": b"\xff\xc0" * 9}]
+    for number, (mode, way) in enumerate(itertools.product(("L", "RGB", "CMYK"), ways)):
+        Image.new(mode, (300 + number, 20)).save(tmp_path / f"{number}.jpg", **way)
+        (tmp_path / f"{number}.txt").write_text("0 .5 .5 1 1")
+    (tmp_path / "0.jpg").write_bytes((tmp_path / "0.jpg").read_bytes()[:120])
+    samples = load_dataset(tmp_path).split("all")
+    assert len(samples) == 14
+    assert all((one.height, one.width, 3) == read_image(one.path).shape for one in samples)
