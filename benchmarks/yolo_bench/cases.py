@@ -3,35 +3,41 @@
 import functools
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from yolo_bench.contenders import CONTENDERS, peers_for
+from yolo_bench.contenders import PEERS, build_contender, peers_for
 from yolo_bench.setup import OURS, Contender, Setup
 from yolo_bench.startup import measure_startup
 from yolo_bench.timing import interleaved, summarise
 from yolo_runtime import Detections, Detector
+from yolo_runtime.choices import Precision, Provider
 from yolo_runtime.detections import CONF
+from yolo_runtime.engines.diagnosis import problem
+from yolo_runtime.engines.providers import PROVIDERS
 from yolo_runtime.images import Pixels, read_image
 from yolo_runtime.metadata import read_info
 from yolov3.synthetic.shapes import draw_shapes
 
 if TYPE_CHECKING:
-    from yolo_bench.peer_files import PeerFiles
+    from yolo_bench.peers.files import PeerFiles
 
 Case = dict[str, Any]
+Shape = tuple[int, int]  # the (height, width) at which a network runs
+Origin = Literal["array", "frame_buffer", "GPU"]  # where a row's frames are
 CALIBRATION_FRAMES = 8
 CHECKED = 20  # the threshold drops until the check has this many boxes
 STREAMED = 16  # batches per timed call
+SAME_BOX_PIXELS: dict[Precision, float] = {"fp32": 0.5, "fp16": 4, "int8": 8}
 
 
 @dataclass(frozen=True)
 class Plan:
-    provider: str
+    provider: Provider
     batches: Sequence[int] = (1,)
     frames: Sequence[tuple[int, int]] = ((1280, 720),)  # (width, height)
     conf: float = CONF
@@ -39,6 +45,7 @@ class Plan:
     image: Path | None = None  # None: generated frames
     quick: bool = False  # leave out start-up, memory and the peers at our reduced shape
     profile: bool = False
+    peers: Sequence[str] = ()  # empty for all
 
     def picture(self, seed: int, width: int, height: int) -> Pixels:
         if self.image is None:
@@ -46,114 +53,197 @@ class Plan:
         return np.array(Image.fromarray(np.roll(read_image(self.image), 7 * seed, axis=1)).resize((width, height)))
 
 
+class _Entrant(NamedTuple):
+    name: str
+    setup: Setup
+    run: Contender
+    detector: Detector | None = None  # ours, which picks its own shape for each frame
+
+
 def benchmark(path: Path, label: str, plan: Plan) -> Iterator[Case]:
     """Yield a case per batch and frame size. A letterboxed model also gets a frame that fills its whole input."""
     info = read_info(path)
     sizes = [*plan.frames, (round(720 * info.width / info.height), 720)] if info.fit == "letterbox" else plan.frames
+    if info.frame:
+        sizes = [(info.frame[0], info.frame[1])]
     with tempfile.TemporaryDirectory() as folder:
         for batch in plan.batches:
-            field = _Comparison(Setup(path, plan.provider, info.precision, batch), Path(folder), plan)
+            comparison = _Comparison(Setup(path, plan.provider, info.precision, batch), Path(folder), plan)
             for size in dict.fromkeys(sizes):
-                yield {"model": label, "precision": info.precision, "provider": plan.provider} | field.case(*size)
+                yield {"model": label, "precision": info.precision} | comparison.case(*size)
 
 
 class _Comparison:
-    """Our file and its peers at one batch size."""
+    """Our file and its peers at one batch size. The first entrant is the provider that the ratios are about."""
 
     def __init__(self, ours: Setup, folder: Path, plan: Plan) -> None:
-        info, lacking = read_info(ours.model), peers_for(ours)
-        self.ours, self.plan, self.full = ours, plan, (info.height, info.width)
+        self.ours = ours
+        self.plan = plan
+        self.info = read_info(ours.model)
+        self.full = self.info.height, self.info.width
+        lacking = {name: modules for name, modules in peers_for(ours).items() if name in plan.peers or not plan.peers}
         self.skipped = {name: f"needs {', '.join(modules)}" for name, modules in lacking.items() if modules}
         self.peers = [name for name in lacking if name not in self.skipped]
         self.files: PeerFiles | None = None
         if self.peers:
-            from yolo_bench import peer_files
+            from yolo_bench.peers import files
 
-            self.files = peer_files.PeerFiles(ours.model, folder)
-        self.built: dict[tuple[str, tuple[int, int] | None], tuple[Setup, Contender]] = {}
-        self.built[OURS, None] = ours, CONTENDERS[OURS](ours)
-        self._build_peers(self.full)
+            self.files = files.PeerFiles(ours.model, folder)
+        self.entrants: list[_Entrant] = []
+        self._enter_ours()
+        self._enter_peers(self.full)
         self.agreement, self.checked = self._check()
         self.startups: dict[str, dict[str, float]] = {}
 
     def case(self, width: int, height: int) -> Case:
-        frames = [self.plan.picture(seed, width, height) for seed in range(self.ours.batch)]
+        plan = self.plan
+        frames = [plan.picture(seed, width, height) for seed in range(self.ours.batch)]
         own = self.files.model.fit.input_size(height, width) if self.files else None
-        if own and own != self.full and not self.plan.quick:
-            self._build_peers(own)
-        racing = {key: run for key, (_, run) in self.built.items() if key[1] in (None, self.full, own)}
-        calls: dict[Any, Callable[[], object]] = {
-            key: functools.partial(run, frames, self.plan.conf) for key, run in racing.items()
+        if own and own != self.full and not plan.quick:
+            self._enter_peers(own)
+        racing = [entrant for entrant in self.entrants if entrant.detector or entrant.setup.shape in (self.full, own)]
+        rows = self._race(racing, frames, own)
+        first = self.entrants[0]
+        case: Case = {
+            "provider": first.setup.provider,
+            "frame": f"{width}x{height}",
+            "batch": len(frames),
+            "conf": plan.conf,
+            "rows": rows,
+            "ratio_to_fastest_peer": _ratio(rows, self.full),
+            "ratio_at_same_input": _ratio(rows, own),
+            "boxes_checked": self.checked,
+            "skipped": self.skipped,
         }
-        rows = []
-        for (name, shape), times in interleaved(calls, self.plan.seconds).items():
-            row = {"name": name, "input": _text(shape or own), **summarise(times, len(frames))}
-            row |= {
-                "detections": len(racing[name, shape](frames, self.plan.conf)[0]),
-                "same_boxes": self.agreement[name],
-            }
-            rows.append(row | (self._startup(name, shape, frames) if shape in (None, self.full) else {}))
-        case: Case = {"frame": f"{width}x{height}", "batch": len(frames), "conf": self.plan.conf, "rows": rows}
-        case |= {"ratio_to_fastest_peer": _ratio(rows, self.full), "ratio_at_same_input": _ratio(rows, own)}
-        case |= {"boxes_checked": self.checked, "skipped": self.skipped}
         if self.ours.on_gpu:
-            case["stream_images_per_second"] = self._stream_rate(frames)
-        elif self.plan.profile:
+            case["stream_images_per_second"] = self._stream_rates(frames)
+        elif plan.profile:
             from yolo_bench.stages import profile_stages
 
-            case["stages"] = profile_stages(self.ours.model, frames, self.plan.conf, self.plan.seconds)
+            case["stages"] = profile_stages(self.ours.model, frames, plan.conf, plan.seconds)
         return case
 
-    def _build_peers(self, shape: tuple[int, int]) -> None:
-        calibration = [self.plan.picture(100 + seed, *shape[::-1]) for seed in range(CALIBRATION_FRAMES)]
+    def _race(self, racing: Sequence[_Entrant], frames: list[Pixels], own: Shape | None) -> list[dict[str, Any]]:
+        calls: dict[tuple[int, Origin], Callable[[], list[Detections]]] = {}
+        for index, entrant in enumerate(racing):
+            if entrant.detector:
+                entrant.detector.warm(frames[0].shape[0], frames[0].shape[1], len(frames))
+            for origin, given in _frames_by_origin(entrant, frames).items():
+                calls[index, origin] = functools.partial(entrant.run, given, self.plan.conf)
+        rows = []
+        for (index, origin), times in interleaved(calls, self.plan.seconds).items():
+            name, setup, _, detector = racing[index]
+            row = {"name": name, "input": _text(own if detector else setup.shape), "from": origin}
+            figures = summarise(times, len(frames))
+            figures |= {"detections": len(calls[index, origin]()[0]), "same_boxes": self.agreement[name]}
+            if origin == "array" and (detector or setup.shape == self.full) and not self.plan.quick:
+                if name not in self.startups:
+                    self.startups[name] = measure_startup(name, setup, frames)
+                figures |= self.startups[name]
+            rows.append(row | figures)
+        return rows
+
+    def _enter_ours(self) -> None:
+        """On a GPU, every provider that works, fastest first. Only the one that was asked for must."""
+        asked = self.ours.provider
+        candidates: Sequence[Provider] = ("fused", "cuda", "tensorrt") if self.ours.on_gpu else (asked,)
+        for provider in candidates:
+            name = f"{OURS} {provider}" if self.ours.on_gpu else OURS
+            setup = replace(self.ours, provider=provider)
+            if provider == asked:
+                self._enter(name, setup)
+            elif cause := problem(provider):
+                self.skipped[name] = cause.partition(";")[0]
+            elif PROVIDERS[provider].suits(self.info):
+                self._try(name, functools.partial(self._enter, name, setup))
+            elif provider == "tensorrt" and self.files:
+                self._try(name, functools.partial(self._enter_on_tensorrt, name, setup, self.files))
+
+    def _enter(self, name: str, setup: Setup) -> None:
+        detector = Detector(setup.model, setup.provider)
+        self.entrants.append(_Entrant(name, setup, detector.batch, detector))
+
+    def _enter_on_tensorrt(self, name: str, setup: Setup, files: "PeerFiles") -> None:
+        self._enter(name, replace(setup, model=files.ours_for_tensorrt(setup.precision)))
+
+    def _enter_peers(self, shape: Shape) -> None:
+        entered = {entrant.name for entrant in self.entrants if entrant.setup.shape == shape}
         for name in self.peers:
-            if self.files and (name, shape) not in self.built and name not in self.skipped:
-                setup = self.files.setup(self.ours, shape)
-                try:
-                    self.files.write(name, setup, calibration)
-                    run = CONTENDERS[name](setup)
-                    run(calibration[:1] * setup.batch, self.plan.conf)
-                except Exception as error:  # a peer that cannot run this network must not end the benchmark
-                    self.skipped[name] = f"failed: {' '.join(str(error).split())[-160:]}"
-                else:
-                    self.built[name, shape] = setup, run
+            if self.files and name not in entered and name not in self.skipped:
+                self._try(name, functools.partial(self._enter_peer, name, self.files, shape))
+
+    def _enter_peer(self, name: str, files: "PeerFiles", shape: Shape) -> None:
+        calibration = [self.plan.picture(100 + seed, *shape[::-1]) for seed in range(CALIBRATION_FRAMES)]
+        setup = files.setup(self.ours, shape)
+        files.write(name, setup, calibration)
+        run = build_contender(name, setup)
+        run(calibration[:1] * setup.batch, self.plan.conf)
+        self.entrants.append(_Entrant(name, setup, run))
+
+    def _try(self, name: str, enter: Callable[[], None]) -> None:
+        try:
+            enter()
+        except Exception as error:  # one that cannot run this network must not end the benchmark
+            self.skipped[name] = f"failed: {' '.join(str(error).split())[-160:]}"
 
     def _check(self) -> tuple[dict[str, float], int]:
-        """Compare every peer with us on a frame at the network's size, which nobody resizes."""
-        frames = [self.plan.picture(0, *self.full[::-1])] * self.ours.batch
-        for probe in (self.plan.conf, 0.05, 0.01, 1e-3, 1e-4):
-            if len(scores := self.built[OURS, None][1](frames, probe)[0].scores[:CHECKED]) == CHECKED:
+        """Compare everyone with the first, on a frame at the network's size, which nobody resizes."""
+        frames = [self.plan.picture(0, *(self.info.frame or self.full[::-1]))] * self.ours.batch
+        conf = self.plan.conf
+        for probe in () if self.info.fixed_thresholds else (conf, 0.05, 0.01, 1e-3, 1e-4):
+            scores = self.entrants[0].run(frames, probe)[0].scores[:CHECKED]
+            conf = min(self.plan.conf, 0.99 * float(scores.min(initial=1)))
+            if len(scores) == CHECKED:
                 break
-        conf = min(self.plan.conf, 0.99 * float(scores.min(initial=1)))
-        found = {name: run(frames, conf)[0] for (name, _), (_, run) in self.built.items()}
-        return {name: agreement(found[OURS], theirs, self.ours.precision) for name, theirs in found.items()}, len(
-            found[OURS]
-        )
+        found = {entrant.name: entrant.run(frames, conf)[0] for entrant in self.entrants}
+        ours = found[self.entrants[0].name]
+        return {name: agreement(ours, theirs, self.ours.precision) for name, theirs in found.items()}, len(ours)
 
-    def _startup(self, name: str, shape: tuple[int, int] | None, frames: Sequence[Pixels]) -> dict[str, float]:
-        if name not in self.startups and not self.plan.quick:
-            self.startups[name] = measure_startup(name, self.built[name, shape][0], frames)
-        return self.startups.get(name, {})
+    def _stream_rates(self, frames: list[Pixels]) -> dict[str, float]:
+        def stream(detector: Detector) -> list[Detections]:
+            return list(detector.stream(frames * STREAMED, self.plan.conf, batch=len(frames)))
 
-    def _stream_rate(self, frames: list[Pixels]) -> float:
-        detector = Detector(self.ours.model, self.ours.provider)
-        calls = {OURS: lambda: list(detector.stream(frames * STREAMED, self.plan.conf, batch=len(frames)))}
-        return summarise(interleaved(calls, self.plan.seconds)[OURS], STREAMED * len(frames))["images_per_second"]
+        calls = {name: functools.partial(stream, detector) for name, _, _, detector in self.entrants if detector}
+        timed = interleaved(calls, self.plan.seconds).items()
+        return {name: summarise(times, STREAMED * len(frames))["images_per_second"] for name, times in timed}
 
 
-def agreement(ours: Detections, theirs: Detections, precision: str) -> float:
+def agreement(ours: Detections, theirs: Detections, precision: Precision) -> float:
     """The share of boxes that both found, allowing for the precision's rounding."""
     if not len(ours) or not len(theirs):
         return float(len(ours) == len(theirs))
-    pixels = {"fp32": 0.5, "fp16": 4, "int8": 8}[precision]
-    same = (np.abs(ours.boxes[:, None] - theirs.boxes).max(2) <= pixels) & (ours.class_ids[:, None] == theirs.class_ids)
+    same = np.abs(ours.boxes[:, None] - theirs.boxes).max(2) <= SAME_BOX_PIXELS[precision]
+    same &= ours.class_ids[:, None] == theirs.class_ids
     return round(float(min(same.any(0).mean(), same.any(1).mean())), 3)
 
 
-def _ratio(rows: Sequence[dict[str, Any]], shape: tuple[int, int] | None) -> float | None:
-    peers = [row["p50_ms"] for row in rows[1:] if row["input"] == _text(shape)]
-    return round(float(min(peers) / rows[0]["p50_ms"]), 3) if peers else None
+def _frames_by_origin(entrant: _Entrant, frames: list[Pixels]) -> dict[Origin, Sequence[Any]]:
+    origins: dict[Origin, Sequence[Any]] = {"array": frames}
+    if not entrant.setup.on_gpu:
+        return origins
+    if entrant.detector:
+        origins["frame_buffer"] = [entrant.detector.frame_buffer(*frame.shape[:2]) for frame in frames]
+        for buffer, frame in zip(origins["frame_buffer"], frames, strict=True):
+            buffer[...] = frame
+    if (entrant.detector or PEERS[entrant.name].takes_gpu_frames) and (tensors := _on_the_gpu(frames)):
+        origins["GPU"] = tensors
+    return origins
 
 
-def _text(shape: tuple[int, int] | None) -> str:
+def _on_the_gpu(frames: list[Pixels]) -> list[Any]:
+    """Empty without a CUDA build of PyTorch."""
+    try:
+        import torch
+    except ModuleNotFoundError:
+        return []
+    return [torch.from_numpy(frame).cuda() for frame in frames] if torch.cuda.is_available() else []
+
+
+def _ratio(rows: Sequence[dict[str, Any]], shape: Shape | None) -> float | None:
+    """For arrays on the host, which every peer takes."""
+    peers = [row for row in rows if row["name"] in PEERS and (row["input"], row["from"]) == (_text(shape), "array")]
+    return round(float(min(row["p50_ms"] for row in peers) / rows[0]["p50_ms"]), 3) if peers else None
+
+
+def _text(shape: Shape | None) -> str:
     return f"{shape[1]}x{shape[0]}" if shape else ""

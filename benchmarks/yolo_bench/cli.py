@@ -5,16 +5,18 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 from yolo_bench import report
 from yolo_bench.cases import Case, Plan, benchmark
+from yolo_bench.contenders import PEERS
 from yolo_bench.doctor import examine
+from yolo_runtime.choices import Precision, Provider
 from yolo_runtime.detections import CONF
 from yolo_runtime.engines.diagnosis import GPU_ONLY, installed_version, problem
-from yolo_runtime.engines.providers import choose_provider, require_provider
+from yolo_runtime.engines.providers import PROVIDERS, choose_provider, require_provider
 from yolo_runtime.errors import YoloError
 from yolo_runtime.metadata import read_info
 from yolo_runtime.support.commands import PATH, SETTINGS, choice, parse_size, provider_option, refusing, version_option
@@ -40,6 +42,7 @@ SEEDED = ("yolov3-tiny", "yolov3", "yolov3-spp")
 @click.option("--conf", default=CONF, show_default=True)
 @click.option("--seconds", type=click.FloatRange(0.001, 600), default=2.0, show_default=True, help="To time each row.")
 @click.option("--quick", is_flag=True, help="Leave out start-up, memory, and the peers at our reduced shape.")
+@click.option("--peer", "peers", type=choice(*PEERS), metavar="NAME", multiple=True, help="Only these.  [default: all]")
 @click.option("--profile", is_flag=True, help="On the CPU, also time each stage alone.")
 @click.option("--json", "json_path", type=PATH, help="Write every figure, the hardware and the versions here.")
 @click.option("--plot", type=PATH, help="Write a bar chart to this PNG.")
@@ -49,13 +52,18 @@ SEEDED = ("yolov3-tiny", "yolov3", "yolov3-spp")
 )
 @click.option("--classes", type=click.IntRange(1, 10_000), help="With no MODEL.  [default: 80]")
 @click.option(
-    "--precision", type=choice("fp32", "fp16", "int8"), help="With no MODEL.  [default: fp16 on a GPU, else fp32]"
+    "--precision", type=choice(*get_args(Precision)), help="With no MODEL.  [default: fp16 on a GPU, else fp32]"
 )
 @click.option("--doctor", is_flag=True, help="Say which providers work here, and how to fix the others.")
 @version_option
-@refusing("export")
+@refusing("bench")
 def main(
-    model: Path | None, provider: str | None, json_path: Path | None, plot: Path | None, doctor: bool, **options: Any
+    model: Path | None,
+    provider: Provider | None,
+    json_path: Path | None,
+    plot: Path | None,
+    doctor: bool,
+    **options: Any,
 ) -> None:
     """Time frame to boxes beside the peers that are installed. With no MODEL, seeded networks are exported first.
 
@@ -77,7 +85,8 @@ def main(
         provider = choose_provider(provider, read_info(model))
     else:
         provider = require_provider(provider or ("cpu" if problem("cuda") else "cuda"))
-    plan, cases = Plan(provider, **options), []
+    plan = Plan(provider, **options)
+    cases = []
     for case in benchmark(model, model.name, plan) if model else _seeded_cases(plan, **seeding):
         report.print_case(case)
         cases.append(case)
@@ -88,21 +97,20 @@ def main(
 
 
 def _seeded_cases(
-    plan: Plan, seeded: Sequence[str], size: Sequence[tuple[int, int]], classes: int | None, precision: str | None
+    plan: Plan, seeded: Sequence[str], size: Sequence[tuple[int, int]], classes: int | None, precision: Precision | None
 ) -> Iterator[Case]:
     from yolo_bench.seeded_files import export_seeded
 
-    precision = precision or ("fp16" if plan.provider in ("cuda", "tensorrt") else "fp32")
+    precision = precision or ("fp16" if PROVIDERS[plan.provider].on_gpu else "fp32")
     for name in seeded or SEEDED[:2]:
         for width, height in size or [(416, 416)]:
             with tempfile.TemporaryDirectory() as folder:
                 path = export_seeded(Path(folder), name, (width, height), classes or 80, precision, plan.provider)
-                yield from benchmark(
-                    path, f"{name} {width}x{height}" + (f", {classes} classes" if classes else ""), plan
-                )
+                label = f"{name} {width}x{height}" + (f", {classes} classes" if classes else "")
+                yield from benchmark(path, label, plan)
 
 
-def _doctor(needed: str | None) -> None:
+def _doctor(needed: Provider | None) -> None:
     findings = examine()
     for provider, fault in findings.items():
         click.echo(f"{provider}: {f'does not work: {fault}' if fault else 'works'}")

@@ -1,38 +1,67 @@
 """Which providers really work here."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
+from yolo_runtime.choices import Provider
 from yolo_runtime.engines.diagnosis import problem
-from yolo_runtime.engines.providers import PROVIDERS
 
-ONNXRUNTIME_NAMES = {"cpu": "CPU", "cuda": "CUDA", "tensorrt": "Tensorrt"}
-
-
-def examine() -> dict[str, str | None]:
-    """Each provider's fault and its fix, or None where it has run a small model."""
-    return {provider: problem(provider) or _trial(provider) for provider in PROVIDERS}
+SIGMOID_OF_ZERO = 0.5
 
 
-def _trial(provider: str) -> str | None:
+def examine() -> dict[Provider, str | None]:
+    """Each provider's fault and its fix, or None where a small trial has worked."""
+    trials: dict[Provider, Callable[[], bool]] = {
+        "cpu": lambda: _try_onnxruntime("CPUExecutionProvider"),
+        "openvino": _try_openvino,
+        "cuda": lambda: _try_onnxruntime("CUDAExecutionProvider"),
+        "fused": _try_fused,
+        "tensorrt": _try_tensorrt,
+    }
+    return {provider: problem(provider) or _fault(trial) for provider, trial in trials.items()}
+
+
+def _fault(trial: Callable[[], bool]) -> str | None:
     try:
-        if provider == "openvino":
-            from yolo_runtime.engines.openvino import import_openvino
-
-            openvino = import_openvino()
-            x = openvino.opset13.parameter([1], np.float32)
-            result = openvino.Core().compile_model(openvino.Model([openvino.opset13.sigmoid(x)], [x]), "CPU")(
-                np.zeros(1, np.float32)
-            )[0]
-        else:
-            from yolo_runtime.engines.sessions import open_session, ort
-
-            sample = Path(ort.__file__).parent / "datasets" / "sigmoid.onnx"  # it ships with onnxruntime
-            session = open_session(sample, [(f"{ONNXRUNTIME_NAMES[provider]}ExecutionProvider", {})])
-            (result,) = session.run(None, {"x": np.zeros((3, 4, 5), np.float32)})
+        cause = None if trial() else "it loads, but computes wrong values"
     except Exception as error:  # whatever the library raises is the finding
-        return f"{' '.join(str(error).split())[:400].partition('; run `')[0]}; reinstall it, and update the driver"
-    return (
-        None if np.allclose(result, 0.5) else "it loads, but computes wrong values; reinstall it, and update the driver"
-    )
+        cause = " ".join(str(error).split())[:400].partition("; ")[0]
+    return cause and f"{cause}; reinstall it, and update the driver"
+
+
+def _try_onnxruntime(execution_provider: str) -> bool:
+    from yolo_runtime.engines.sessions import open_session, ort
+
+    sample = Path(ort.__file__).parent / "datasets" / "sigmoid.onnx"  # it ships with onnxruntime
+    (result,) = open_session(sample, [(execution_provider, {})]).run(None, {"x": np.zeros((3, 4, 5), np.float32)})
+    return np.allclose(result, SIGMOID_OF_ZERO)
+
+
+def _try_openvino() -> bool:
+    from yolo_runtime.engines.openvino import import_openvino
+
+    openvino = import_openvino()
+    x = openvino.opset13.parameter([1], np.float32)
+    compiled = openvino.Core().compile_model(openvino.Model([openvino.opset13.sigmoid(x)], [x]), "CPU")
+    return np.allclose(compiled(np.zeros(1, np.float32))[0], SIGMOID_OF_ZERO)
+
+
+def _try_fused() -> bool:
+    """Compile and load one kernel. A `Detector` checks the results of its own as it loads."""
+    from yolo_runtime.engines.gpu.driver import Gpu
+    from yolo_runtime.engines.gpu.fused.engine import load_kernels
+    from yolo_runtime.engines.gpu.fused.launches import Variant
+
+    gpu = Gpu(0)
+    with gpu:
+        return bool(load_kernels(gpu, {Variant("average", ("*fp16",) * 2 + ("i32",) * 4, (("M", 32), ("N", 32)), 1)}))
+
+
+def _try_tensorrt() -> bool:
+    """Start a builder, which looks at the GPU. A `Detector` checks the results of its engine as it loads."""
+    from yolo_runtime.engines.gpu.tensorrt_build import load_tensorrt
+
+    trt, logger = load_tensorrt()
+    return trt.Builder(logger).create_builder_config() is not None

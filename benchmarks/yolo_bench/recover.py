@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from yolo_export.graph.assemble import weight_names
 from yolo_export.graph.editing import array_of
 from yolo_runtime.metadata import read_info
 from yolov3.cfg import parse_cfg
@@ -16,13 +17,15 @@ from yolov3.nn.network import Darknet
 
 def recover_model(path: Path) -> Model:
     """Batch norm stays folded, and fp16 or int8 weights keep their rounding."""
-    info, weights = read_info(path), ir.load(path).graph.initializers
+    info = read_info(path)
+    weights = ir.load(path).graph.initializers
     cfg = parse_cfg(info.cfg, str(path))
     cfg = cfg.with_layers({index: {"batch_normalize": 0} for index in cfg.convolutions})
     network = Darknet(cfg).eval()
     for index, block in network.blocks.items():
-        if f"network/layer{index}.kernel" in weights:  # a layer that no head reads was never exported
-            block.load([_floats(weights, f"network/layer{index}.{part}") for part in ("bias", "kernel")])
+        kernel, bias = weight_names(index)
+        if kernel in weights:  # a layer that no head reads was never exported
+            block.load([_floats(weights, bias), _floats(weights, kernel)])
     return Model(cfg, network, info.names, (path,))
 
 

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from yolo_runtime.choices import Precision, Provider
 from yolo_runtime.detections import Detections
+from yolo_runtime.engines.providers import PROVIDERS
 from yolo_runtime.images import Pixels
 
 Contender = Callable[[Sequence[Pixels], float], list[Detections]]  # takes the frames and the threshold
@@ -22,8 +24,8 @@ class Head:
 @dataclass(frozen=True)
 class Setup:
     model: Path  # our file
-    provider: str
-    precision: str
+    provider: Provider
+    precision: Precision
     batch: int
     folder: Path = Path()  # the peers' files
     shape: tuple[int, int] = (0, 0)  # the (height, width) at which the peers run
@@ -35,7 +37,7 @@ class Setup:
 
     @property
     def on_gpu(self) -> bool:
-        return self.provider in ("cuda", "tensorrt")
+        return PROVIDERS[self.provider].on_gpu
 
     def file(self, kind: str, suffix: str = ".onnx") -> Path:
         """A peer's file for this fixed shape."""

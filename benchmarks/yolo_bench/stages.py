@@ -11,14 +11,14 @@ from yolo_bench.timing import interleaved
 from yolo_export.graph.editing import tidy
 from yolo_runtime import Detector
 from yolo_runtime.detections import IOU
-from yolo_runtime.engines.engine import Request
 from yolo_runtime.engines.sessions import open_session
 from yolo_runtime.images import Pixels
 
 
 def profile_stages(path: Path, frames: Sequence[Pixels], conf: float, seconds: float) -> dict[str, float]:
     """Median milliseconds. `outside_network` is the share of the whole call that the network alone does not explain."""
-    graph, known = ir.load(path).graph, dict[str, Any](Request(frames, conf, IOU).feed())
+    graph = ir.load(path).graph
+    known = {"images": np.stack(frames), "conf": np.array(conf, np.float32), "iou": np.array(IOU, np.float32)}
     maps = [name for name in ir.convenience.create_value_mapping(graph) if name.startswith("maps_")]
     detector = Detector(path, "cpu")
     calls: dict[str, Callable[[], object]] = {
@@ -38,7 +38,7 @@ def _stage(whole: ir.Graph, known: dict[str, Any], outputs: Sequence[str]) -> Ca
     graph.outputs.clear()
     graph.outputs.extend(values[name] for name in outputs)
     for name in known:
-        if values[name].producer():
+        if name in values and values[name].producer():
             graph.inputs.append(given := ir.val(name, ir.DataType.FLOAT))
             values[name].replace_all_uses_with(given)
     session = open_session(ir.to_proto(tidy(graph)).SerializeToString())

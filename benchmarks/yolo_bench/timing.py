@@ -22,7 +22,8 @@ def interleaved(calls: Mapping[K, Callable[[], object]], seconds: float) -> dict
         for key, call in calls.items():
             time.sleep(min(SETTLE_SECONDS, seconds / ROUNDS))
             call()
-            until, ended = time.perf_counter() + seconds / ROUNDS, 0.0
+            until = time.perf_counter() + seconds / ROUNDS
+            ended = 0.0
             while ended < until:
                 began = time.perf_counter()
                 call()

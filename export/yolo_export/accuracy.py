@@ -10,6 +10,8 @@ import torch
 
 from yolo_export.parity import check_source
 from yolo_runtime import Detections, Detector, YoloError
+from yolo_runtime.choices import Provider
+from yolo_runtime.detections import IOU
 from yolo_runtime.images import image_files, read_image
 from yolo_runtime.support.files import StrPath
 from yolov3.data.dataset import Dataset, Sample
@@ -19,7 +21,9 @@ from yolov3.nn.model import Model
 from yolov3.scoring import EVAL_CONF, match_classes, score
 
 T = TypeVar("T")
-LEAST_IMAGES, MOST_FOR_RANGES, MOST_FOR_JUDGING = 16, 64, 500
+LEAST_IMAGES = 16
+MOST_FOR_RANGES = 64
+MOST_FOR_JUDGING = 500
 LEAST_OBJECTS = 10
 
 
@@ -40,7 +44,8 @@ def find_images(path: Path) -> Images:
     if recognise(path):
         dataset = load_dataset(path)
         if "train" in dataset.splits and len(dataset.split("val")) >= LEAST_IMAGES:
-            ranges, judging = dataset.split("train"), dataset.split("val")
+            ranges = dataset.split("train")
+            judging = dataset.split("val")
         else:
             ranges, judging = _divide(dataset.splits.get("train") or dataset.split("val"), path)
         judging = _spread(judging, MOST_FOR_JUDGING)
@@ -52,9 +57,9 @@ def find_images(path: Path) -> Images:
 class Judge:
     """Holds the float model's detections on the judging images."""
 
-    def __init__(self, model: Model, images: Images) -> None:
+    def __init__(self, model: Model, images: Images, conf: float = EVAL_CONF, iou: float = IOU) -> None:
         self.images = images
-        self.reference = [model.detect(read_image(path), EVAL_CONF) for path in images.for_judging]
+        self.reference = [model.detect(read_image(path), conf, iou) for path in images.for_judging]
         self.method = "measured on labels" if images.dataset else "estimated from the fp32 model's detections"
         if images.dataset:
             self._classes = match_classes(model.names, images.dataset)
@@ -88,12 +93,14 @@ def estimated_drop(reference: Sequence[Detections], found: Sequence[Detections])
     return 100 * (expected_ap(reference) - expected_ap(found))
 
 
-def verify_int8(path: StrPath, model: Model, images: StrPath, *, provider: str | None = None) -> tuple[float, str]:
+def verify_int8(path: StrPath, model: Model, images: StrPath, *, provider: Provider | None = None) -> tuple[float, str]:
     """The AP50 points that an int8 file loses on these images, and how that was found."""
     detector = Detector(path, provider)
-    check_source(Path(path), detector.info, model)
-    judge = Judge(model, find_images(Path(images)))
-    return judge.drop(detector.stream(judge.images.for_judging, EVAL_CONF)), judge.method
+    info = detector.info
+    check_source(Path(path), info, model)
+    conf, iou = (info.conf, info.iou) if info.fixed_thresholds else (EVAL_CONF, IOU)
+    judge = Judge(model, find_images(Path(images)), conf, iou)
+    return judge.drop(detector.stream(judge.images.for_judging, conf, iou)), judge.method
 
 
 def _hits(reference: Detections, found: Detections) -> np.ndarray[tuple[int], np.dtype[np.float64]]:

@@ -6,17 +6,18 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from yolo_export.description import describe, expected_result
 from yolo_export.graph.build import append_metadata, build_graph, write_graph
 from yolo_export.int8.search import Int8Report, export_int8
 from yolo_export.options import ExportOptions
 from yolo_export.parity import Parity, verify
 from yolo_export.quiet import muted
+from yolo_runtime.choices import Provider
 from yolo_runtime.engines.diagnosis import problem
 from yolo_runtime.errors import YoloError
 from yolo_runtime.metadata import ModelInfo
 from yolo_runtime.support.files import StrPath, protect_inputs, replacing
 from yolo_runtime.support.heap import release_freed_memory
-from yolov3.loading.weights import checksum
 from yolov3.nn.model import Model
 
 log = logging.getLogger("yolo")
@@ -31,48 +32,41 @@ class Exported:
 
 def export_onnx(model: Model, path: StrPath, options: ExportOptions | None = None) -> Exported:
     """Write one ONNX file, or raise `YoloError` and leave `path` as it was."""
-    path, options = Path(path), options or ExportOptions()
+    path = Path(path)
+    options = options or ExportOptions()
     protect_inputs([path], model.files)
     info = describe(model, options)
     with replacing(path) as scratch:
         check: Parity | Int8Report
-        if options.precision == "int8":
+        if info.precision == "int8":
             check, body = export_int8(model, info, options, scratch)
         else:
-            body = write_graph(scratch, build_graph(model, info), info)
-            check = _verify_on_target(scratch, model, info)
+            check, body = _export_float(model, info, scratch)
+            if options.precision is None and info.precision == "fp16":
+                reason = (
+                    "which passes the parity check" if check.passed else f"as fp16 fails the parity check ({check})"
+                )
+                log.info("precision: %s, %s; --precision overrides it", "fp16" if check.passed else "fp32", reason)
+                if not check.passed:
+                    info = replace(info, precision="fp32")
+                    check, body = _export_float(model, info, scratch)
             if not check.passed:
                 way = "export with --precision fp32" if info.precision == "fp16" else "check the cfg and the weights"
                 raise YoloError(f"{path}: not written, as it differs from the model ({check}); {way}")
-        info = replace(info, parity=check.figures())
+        info = replace(info, parity=check.figures(), expected=expected_result(model, info, scratch))
         os.truncate(scratch, body)
         append_metadata(scratch, info)
     return Exported(path, info, check)
 
 
-def describe(model: Model, options: ExportOptions) -> ModelInfo:
-    target = options.target or ("cpu" if options.precision == "int8" or problem("cuda") else "cuda")
-    log.info("target: %s%s", target, "" if options.target else ", the best here; --target overrides it")
-    return ModelInfo(
-        names=list(model.names),
-        width=model.cfg.width,
-        height=model.cfg.height,
-        fit="letterbox" if model.cfg.letterbox else "stretch",
-        precision=options.precision,
-        target=target,
-        outputs=options.outputs,
-        max_detections=options.max_detections,
-        source_sha256=checksum(model.network),
-        cfg=str(model.cfg),
-    )
-
-
-def _verify_on_target(path: Path, model: Model, info: ModelInfo) -> Parity:
-    """CUDA stands in for TensorRT, whose engine would take minutes to build; without a GPU, the CPU for both."""
-    provider = "cpu" if info.target == "cpu" or problem("cuda") else "cuda"
-    if provider != info.target:
-        log.info("check: on %s; where %s works, `yolo-export verify` checks it there", provider, info.target)
+def _export_float(model: Model, info: ModelInfo, path: Path) -> tuple[Parity, int]:
+    """Write the file and check it. Also returns the offset of its metadata."""
+    body = write_graph(path, build_graph(model, info), info)
     gc.collect()  # the graph is full of cycles, and holds a copy of the weights
     release_freed_memory()
+    # CUDA stands in for TensorRT, whose engine would take minutes to build; without a GPU, the CPU for both.
+    provider: Provider = "cpu" if info.target == "cpu" or problem("cuda") else "cuda"
+    if provider != info.target:
+        log.info("check: on %s; where %s works, `yolo-export verify` checks it there", provider, info.target)
     with muted():
-        return verify(path, model, provider=provider)
+        return verify(path, model, provider=provider), body

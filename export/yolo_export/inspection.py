@@ -1,7 +1,7 @@
 """Describing a cfg, a run or an ONNX file: its layers, shapes, FLOPs and metadata."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import onnx
@@ -31,13 +31,15 @@ class Inspection:
 
 def inspect(source: StrPath) -> Inspection:
     """`source` is an exported file, a cfg, a run folder or an architecture's name."""
-    path, facts = Path(source), dict[str, str]()
+    path = Path(source)
+    facts: dict[str, str] = {}
     if path.suffix.lower() == ".onnx":
         info = read_info(path)
-        cfg, facts = parse_cfg(info.cfg, str(path)), _onnx_facts(path)
-        facts |= {
-            key: json.dumps(value, ensure_ascii=False).strip('"') for key, value in asdict(info).items() if key != "cfg"
-        }
+        cfg = parse_cfg(info.cfg, str(path))
+        facts = _onnx_facts(path)
+        for entry in fields(info):
+            if entry.repr:  # the others are long tables
+                facts[entry.name] = json.dumps(getattr(info, entry.name), ensure_ascii=False).strip('"')
     else:
         cfg = find_cfg(source)
     rows = [_row(cfg, index, layer) for index, layer in enumerate(cfg.layers)]
@@ -56,12 +58,12 @@ def _row(cfg: Cfg, index: int, layer: Layer) -> LayerRow:
         detail = f"{layer.size} x {layer.size} / {max(layer.step)}"
     if isinstance(layer, Convolutional):
         detail += f" {layer.activation}" + (f", {layer.groups} groups" if layer.groups > 1 else "")
-        numbers, flops = layer.floats, cfg.flops(layer)
+        numbers = layer.floats
+        flops = cfg.flops(layer)
     if isinstance(layer, Yolo):
         detail = " ".join(f"{width:g},{height:g}" for width, height in layer.anchors)
-    return LayerRow(
-        index, cfg.sections[index + 1].name, detail, (layer.channels, *cfg.grid(layer.stride)), numbers, flops
-    )
+    output = layer.channels, *cfg.grid(layer.stride)
+    return LayerRow(index, cfg.sections[index + 1].name, detail, output, numbers, flops)
 
 
 def _onnx_facts(path: Path) -> dict[str, str]:

@@ -1,34 +1,35 @@
 """What a user chooses about an export."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
-from yolo_runtime.detections import MAX_DETECTIONS
+from yolo_runtime.choices import Outputs, Precision, Target, check_choice
+from yolo_runtime.detections import CONF, IOU, MAX_DETECTIONS
+from yolo_runtime.detector import check_max_detections, check_thresholds
 from yolo_runtime.errors import YoloError
 from yolo_runtime.support.files import StrPath
-
-CHOICES = {
-    "precision": ("fp32", "fp16", "int8"),
-    "target": ("cpu", "cuda", "tensorrt"),
-    "outputs": ("detections", "decoded", "raw"),
-}
-MOST_DETECTIONS = 100_000
 
 
 @dataclass(frozen=True)
 class ExportOptions:
-    precision: str = "fp32"
-    target: str | None = None  # None: cuda where CUDA works and the precision suits it, else cpu
-    outputs: str = "detections"
+    precision: Precision | None = None  # None: fp16 for a GPU target where it passes the parity check, else fp32
+    target: Target | None = None  # None: cuda where CUDA works and the precision suits it, else cpu
+    outputs: Outputs = "detections"
     max_detections: int = MAX_DETECTIONS
     calibrate: StrPath | None = None  # for int8: a folder of images, or a labelled dataset
     max_drop: float = 1.0  # for int8: the AP50 points that may be lost
+    _: KW_ONLY
+    conf: float = CONF  # this and the next are stored as the file's defaults
+    iou: float = IOU
+    fixed_thresholds: bool = False  # make them constants, so that `images` is the only input
 
     def __post_init__(self) -> None:
-        for name, choices in CHOICES.items():
-            if getattr(self, name) not in choices and (name, self.target) != ("target", None):
-                raise YoloError(f"{name}: {getattr(self, name)!r} is unknown; use {', '.join(choices)}")
-        if not 1 <= self.max_detections <= MOST_DETECTIONS:
-            raise YoloError(f"max-detections: {self.max_detections} is out of range; use 1 to {MOST_DETECTIONS}")
+        if self.precision is not None:
+            check_choice("precision", self.precision, Precision)
+        if self.target is not None:
+            check_choice("target", self.target, Target)
+        check_choice("outputs", self.outputs, Outputs)
+        check_max_detections(self.max_detections)
+        check_thresholds(self.conf, self.iou)
         if (self.precision == "int8") != (self.calibrate is not None):
             raise YoloError(
                 "int8 takes its ranges from your images; pass --precision int8 and --calibrate DIR together"

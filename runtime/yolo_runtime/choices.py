@@ -4,7 +4,7 @@ from typing import Any, Literal, get_args
 
 from yolo_runtime.errors import YoloError
 
-Provider = Literal["cpu", "openvino", "cuda", "tensorrt"]
+Provider = Literal["cpu", "openvino", "cuda", "fused", "tensorrt"]
 Target = Literal["cpu", "cuda", "tensorrt"]
 Precision = Literal["fp32", "fp16", "int8"]
 Outputs = Literal["detections", "decoded", "raw"]

@@ -1,148 +1,243 @@
 """The class that apps embed."""
 
+import functools
 import logging
-import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from yolo_runtime.detections import CONF, IOU, Detections
-from yolo_runtime.engines.engine import Request
-from yolo_runtime.engines.providers import choose_provider, open_engine
+from yolo_runtime.choices import Provider
+from yolo_runtime.detections import Detections, class_ids_of
+from yolo_runtime.engines.engine import Engine, EngineOptions, Input, Pending, Request, Selection
+from yolo_runtime.engines.forking import EngineHolder
 from yolo_runtime.errors import YoloError
-from yolo_runtime.images import as_pixels
+from yolo_runtime.images import Pixels, as_pixels, check_shape
 from yolo_runtime.metadata import read_info
 from yolo_runtime.support.files import StrPath
 
 log = logging.getLogger("yolo")
+Classes = Iterable[str | int]
 DLPACK_CUDA = 2
-BATCH_BYTES = 256 << 20  # of pixels in one run
+MOST_DETECTIONS = 100_000
+OPEN_BATCHES = 8  # of different sizes; more would keep a long list of paths in memory at once
 
 
 class Detector:
     """Finds objects with a file from `yolo-export onnx`. One instance is safe to share between threads.
 
-    A frame is an RGB uint8 array of (height, width, 3), a Pillow image, a path, or on a GPU provider any such tensor
-    with DLPack. With `bgr=True`, arrays are in OpenCV's channel order. `provider` is cpu, cuda, tensorrt or openvino;
-    omitted, the best that works. `threads` limits the CPU providers, and `device` picks the GPU.
+    A frame is an RGB uint8 array of (height, width, 3), a Pillow image, a path, an encoded image's bytes or file, or on
+    a GPU provider a tensor with DLPack. With `bgr=True`, arrays and tensors are in OpenCV's channel order. With no
+    `provider`, the fastest that works is used. `threads` limits the CPU providers, `device` picks the GPU, and
+    `max_detections` replaces the file's cap.
     """
 
     def __init__(
         self,
         model: StrPath,
-        provider: str | None = None,
+        provider: Provider | None = None,
         *,
         bgr: bool = False,
         threads: int | None = None,
         device: int = 0,
+        max_detections: int | None = None,
     ) -> None:
-        self.path, self.bgr = Path(model), bgr
+        self.path = Path(model)
+        self.bgr = bgr
         self.info = read_info(self.path)
         if self.info.outputs != "detections":
             raise YoloError(
                 f"{model}: it has {self.info.outputs} outputs, and no NMS; export it with --outputs detections"
             )
-        self.provider = choose_provider(provider, self.info)
-        self._engine = open_engine(self.path, self.info, self.provider, threads=threads, device=device)
+        self.max_detections = self.info.max_detections if max_detections is None else max_detections
+        check_max_detections(self.max_detections)
+        options = EngineOptions(self.path, self.info, self.max_detections, threads, device)
+        self._holder = EngineHolder(provider, options)
         self._cap_reported = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the path and the options, and opens the file again."""
+        holder = self._holder
+        reopen = functools.partial(
+            type(self),
+            bgr=self.bgr,
+            threads=holder.options.threads,
+            device=holder.options.device,
+            max_detections=self.max_detections,
+        )
+        return reopen, (holder.options.path, holder.asked)
+
+    @property
+    def provider(self) -> Provider:
+        return self._holder.provider
 
     @property
     def names(self) -> list[str]:
         """The class names, by class id."""
         return self.info.names
 
-    def __call__(self, frame: Any, conf: float = CONF, iou: float = IOU) -> Detections:
-        """Keep scores above `conf`, and drop a box that overlaps a better one of its class by more than `iou`."""
-        check_thresholds(conf, iou)
-        return self._reported(self._engine.run(Request([self._accept(frame)], conf, iou)))[0]
+    def __call__(
+        self,
+        frame: Any,
+        conf: float | None = None,
+        iou: float | None = None,
+        *,
+        classes: Classes = (),
+        agnostic: bool = False,
+    ) -> Detections:
+        """Keep scores above `conf`, and drop a box that overlaps a better one of its class by more than `iou`.
 
-    def batch(self, frames: Iterable[Any], conf: float = CONF, iou: float = IOU) -> list[Detections]:
+        Both default to the file's. `classes` keeps only these names or ids. With `agnostic`, a better box of any class
+        counts.
+        """
+        selection = self._selection(conf, iou, classes, agnostic)
+        return self._reported(self._engine.run(Request([self._accept(frame)], selection)))[0]
+
+    def batch(
+        self,
+        frames: Iterable[Any],
+        conf: float | None = None,
+        iou: float | None = None,
+        *,
+        classes: Classes = (),
+        agnostic: bool = False,
+    ) -> list[Detections]:
         """The answers of single calls, for any mix of sizes. Frames of one size run together."""
-        check_thresholds(conf, iou)
+        engine = self._engine
+        selection = self._selection(conf, iou, classes, agnostic)
         found: dict[int, Detections] = {}
-        waiting: defaultdict[object, dict[int, Any]] = defaultdict(dict)
+        waiting: defaultdict[Hashable, dict[int, Input]] = defaultdict(dict)
 
-        def run(kind: object) -> None:
-            group = waiting.pop(kind)
-            found.update(zip(group, self._engine.run(Request(list(group.values()), conf, iou)), strict=True))
+        def run(key: Hashable) -> None:
+            group = waiting.pop(key)
+            found.update(zip(group, engine.run(Request(list(group.values()), selection)), strict=True))
 
         for index, frame in enumerate(self._accept_all(frames, held=True)):
-            waiting[_kind(frame)][index] = frame
-            if len(waiting[_kind(frame)]) == self._most(frame, self._engine.max_batch):
-                run(_kind(frame))
-            elif len(waiting) > 8:  # so that a long list of paths is never all in memory at once
+            key = engine.batch_key(frame)
+            waiting[key][index] = frame
+            if len(waiting[key]) >= engine.batch_limit(frame):
+                run(key)
+            elif len(waiting) > OPEN_BATCHES:
                 run(next(iter(waiting)))
-        for kind in list(waiting):
-            run(kind)
+        for key in list(waiting):
+            run(key)
         return self._reported([found[index] for index in range(len(found))])
 
     def stream(
-        self, frames: Iterable[Any], conf: float = CONF, iou: float = IOU, *, batch: int = 1
+        self,
+        frames: Iterable[Any],
+        conf: float | None = None,
+        iou: float | None = None,
+        *,
+        batch: int = 1,
+        classes: Classes = (),
+        agnostic: bool = False,
     ) -> Iterator[Detections]:
         """Yield each frame's detections in order. On a GPU, one frame's upload overlaps the last one's compute.
 
         With `batch` over 1, up to that many consecutive frames of one size run together.
         """
-        check_thresholds(conf, iou)
-        started: deque[Callable[[], list[Detections]]] = deque()
-        for group in self._runs_of_one_kind(frames, max(1, batch)):
-            started.append(self._engine.start(Request(group, conf, iou)))
-            if len(started) == self._engine.in_flight:
+        engine = self._engine
+        selection = self._selection(conf, iou, classes, agnostic)
+        started: deque[Pending] = deque()
+        try:
+            for group in self._consecutive_batches(frames, batch):
+                started.append(engine.start(Request(group, selection)))
+                if len(started) == engine.in_flight:
+                    yield from self._reported(started.popleft()())
+            while started:
                 yield from self._reported(started.popleft()())
-        for wait in started:
-            yield from self._reported(wait())
+        finally:
+            for wait in started:  # a stream that is left early must still hand its buffers back
+                wait()
 
-    def _runs_of_one_kind(self, frames: Iterable[Any], batch: int) -> Iterator[list[Any]]:
-        group: list[Any] = []
+    def warm(self, height: int, width: int, batch: int = 1) -> None:
+        """Build now whatever frames of this size would wait for later: a compiled model, buffers or a CUDA graph."""
+        engine = self._engine
+        frame = self._accept(np.broadcast_to(np.uint8(128), (max(0, height), max(0, width), 3)))
+        engine.warm(Request([frame] * max(1, min(batch, engine.max_batch)), self._selection(None, None, (), False)))
+
+    def frame_buffer(self, height: int, width: int) -> Pixels:
+        """An array for a decoder to fill. On a GPU provider it is pinned, so the GPU reads it with no host copy."""
+        check_shape((height, width, 3), "uint8")
+        return self._engine.frame_buffer(height, width)
+
+    @property
+    def _engine(self) -> Engine:
+        return self._holder.engine
+
+    def _selection(self, conf: float | None, iou: float | None, classes: Classes, agnostic: bool) -> Selection:
+        info = self.info
+        conf = info.conf if conf is None else conf
+        iou = info.iou if iou is None else iou
+        check_thresholds(conf, iou)
+        if info.fixed_thresholds and (conf < info.conf or iou != info.iou):
+            raise YoloError(
+                f"{self.path}: its thresholds are fixed at conf {info.conf:g} and iou {info.iou:g}, so only conf can "
+                "rise; export it again without --fixed-thresholds"
+            )
+        class_ids = tuple(class_ids_of(classes, info.names)) if classes != () else ()
+        return Selection(conf, iou, class_ids, agnostic)
+
+    def _consecutive_batches(self, frames: Iterable[Any], batch: int) -> Iterator[list[Input]]:
+        engine = self._engine
+        group: list[Input] = []
         for frame in self._accept_all(frames, held=batch > 1):
-            if group and _kind(frame) != _kind(group[0]):
+            if group and engine.batch_key(frame) != engine.batch_key(group[0]):
                 yield group
                 group = []
             group.append(frame)
-            if len(group) == self._most(frame, batch):
+            if len(group) >= min(batch, engine.batch_limit(frame)):
                 yield group
                 group = []
         if group:
             yield group
 
-    def _accept_all(self, frames: Iterable[Any], *, held: bool) -> Iterator[Any]:
+    def _accept_all(self, frames: Iterable[Any], *, held: bool) -> Iterator[Input]:
         """Arrays from an iterator are copied if they are `held` for a batch: it may refill one buffer each time."""
-        if isinstance(frames, str) or not isinstance(frames, Iterable) or getattr(frames, "ndim", 4) != 4:
+        is_one = isinstance(frames, str | bytes) or hasattr(frames, "read") or getattr(frames, "ndim", 4) != 4
+        if is_one or not isinstance(frames, Iterable):
             raise YoloError("frames: this is one frame; put it in a list, or call the detector with it")
         copies = held and not isinstance(frames, Sequence | np.ndarray)
         for frame in map(self._accept, frames):
-            yield frame.copy() if copies and isinstance(frame, np.ndarray) else frame
+            if copies and isinstance(frame.pixels, np.ndarray):
+                frame = Input(frame.pixels.copy(), frame.bgr)
+            yield frame
 
-    def _accept(self, frame: Any) -> Any:
-        if not hasattr(frame, "__dlpack_device__") or frame.__dlpack_device__()[0] != DLPACK_CUDA:
-            return as_pixels(frame, bgr=self.bgr)
-        if self.bgr:
-            raise YoloError("frame: bgr=True is for host arrays; flip a GPU frame's channels where it is, and drop bgr")
-        if (adopted := self._engine.adopt(frame)) is None:
-            raise YoloError(f"frame: it is on a GPU, but the provider is {self.provider}; copy it to the host first")
-        return adopted
-
-    def _most(self, frame: Any, batch: int) -> int:
-        return max(1, min(batch, BATCH_BYTES // math.prod(frame.shape)))
+    def _accept(self, frame: Any) -> Input:
+        if hasattr(frame, "__dlpack_device__") and frame.__dlpack_device__()[0] == DLPACK_CUDA:
+            on_device = self._engine.adopt(frame, bgr=self.bgr)
+            if on_device is None:
+                raise YoloError(
+                    f"frame: it is on a GPU, but the provider is {self.provider}; copy it to the host first"
+                )
+            accepted = Input(on_device, self.bgr)
+        else:
+            accepted = Input(as_pixels(frame), self.bgr and hasattr(frame, "__array__"))  # files decode to RGB
+        height, width = accepted.size
+        if self.info.frame not in (None, [width, height]):
+            only = " x ".join(map(str, self.info.frame or ()))
+            raise YoloError(
+                f"frame: it is {width} x {height}, but {self.path} takes only {only}; export without --frame"
+            )
+        return accepted
 
     def _reported(self, found: list[Detections]) -> list[Detections]:
         if not self._cap_reported and any(one.capped for one in found):
             self._cap_reported = True
-            message = (
-                "%s: a frame reached the cap of %d detections; raise conf, or export with a higher --max-detections"
-            )
-            log.warning(message, self.path, self.info.max_detections)
+            advice = "raise conf, or export with a higher --max-detections"
+            log.warning("%s: a frame reached the cap of %d detections; %s", self.path, self.max_detections, advice)
         return found
 
 
-def check_thresholds(conf: float, iou: float) -> None:
+def check_thresholds(conf: float | None, iou: float | None) -> None:
     for name, value in (("conf", conf), ("iou", iou)):
-        if not 0 <= value <= 1:
+        if value is not None and not 0 <= value <= 1:
             raise YoloError(f"{name}: {value} is out of range; use a fraction from 0 to 1")
 
 
-def _kind(frame: Any) -> object:
-    return type(frame), frame.shape
+def check_max_detections(count: int) -> None:
+    if not 1 <= count <= MOST_DETECTIONS:
+        raise YoloError(f"max-detections: {count} is out of range; use 1 to {MOST_DETECTIONS}")

@@ -1,4 +1,4 @@
-"""Greedy non-maximum suppression on the host, for frames that a GPU's fixed-shape NMS could not finish."""
+"""Greedy non-maximum suppression on the host, for frames that a file's own NMS could not finish."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,10 +7,12 @@ Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]
 
 
-def greedy_nms(boxes: Floats, scores: Floats, conf: float, iou: float, limit: int) -> tuple[Indices, Indices]:
+def greedy_nms(
+    boxes: Floats, scores: Floats, conf: float, iou: float, limit: int, *, agnostic: bool = False
+) -> tuple[Indices, Indices]:
     """Return the (box, class) indices of the best `limit` survivors, best first.
 
-    `boxes` is (n, 4) xyxy and `scores` is (n, classes). Each class is suppressed on its own.
+    `boxes` is (n, 4) xyxy and `scores` is (n, classes). Each class is suppressed on its own, unless `agnostic`.
     """
     class_ids, rows = np.nonzero(np.transpose(scores > np.float32(conf)))  # grouped by class
     starts = np.searchsorted(class_ids, np.arange(scores.shape[1] + 1))
@@ -24,9 +26,9 @@ def greedy_nms(boxes: Floats, scores: Floats, conf: float, iou: float, limit: in
         kept.append(best)
         if len(kept) == limit:
             break
-        same = slice(starts[class_ids[best]], starts[class_ids[best] + 1])
-        width = np.maximum(np.minimum(x2[same], x2[best]) - np.maximum(x1[same], x1[best]), 0)
-        height = np.maximum(np.minimum(y2[same], y2[best]) - np.maximum(y1[same], y1[best]), 0)
+        rivals = slice(None) if agnostic else slice(starts[class_ids[best]], starts[class_ids[best] + 1])
+        width = np.maximum(np.minimum(x2[rivals], x2[best]) - np.maximum(x1[rivals], x1[best]), 0)
+        height = np.maximum(np.minimum(y2[rivals], y2[best]) - np.maximum(y1[rivals], y1[best]), 0)
         shared = width * height
-        suppressed[same] |= shared > np.float32(iou) * (areas[same] + areas[best] - shared)
+        suppressed[rivals] |= shared > np.float32(iou) * (areas[rivals] + areas[best] - shared)
     return rows[kept], class_ids[kept]

@@ -68,11 +68,12 @@ def test_eight_threads_making_10000_calls_give_exactly_the_serial_answers(small_
         assert list(pool.map(answer, range(10_000))) == list(map(answer, range(10))) * 1000
 
 
-def test_a_bare_session_fed_images_alone_gives_the_same(detector):
+def test_a_bare_session_gives_the_same(detector):
     images = np.stack([FRAMES[0], FRAMES[2]])
+    feed = {"images": images, "conf": np.array(0.3, np.float32), "iou": np.array(0.2, np.float32)}
     session = ort.InferenceSession(detector.path, providers=["CPUExecutionProvider"])
-    boxes, scores, class_ids, count = session.run(["boxes", "scores", "class_ids", "count"], {"images": images})
-    found = detector(images[1])
+    boxes, scores, class_ids, count = session.run(["boxes", "scores", "class_ids", "count"], feed)
+    found = detector(images[1], 0.3, 0.2)
     assert count[1] == len(found) > 0 and boxes.shape == (2, 300, 4)
     np.testing.assert_allclose(boxes[1, : count[1]], found.boxes, atol=0.01)
     assert not (boxes[1, count[1] :].any() or scores[1, count[1] :].any() or class_ids[1, count[1] :].any())
@@ -149,13 +150,14 @@ def test_the_cap_and_a_slower_target_are_reported_once(exported, caplog, capfd):
 
 def test_files_that_are_not_ours_are_refused(small_onnx, tmp_path):
     model = onnx.load(small_onnx)
-    onnx.helper.set_model_props(model, {FORMAT_KEY: "2"})
+    onnx.helper.set_model_props(model, {FORMAT_KEY: "3"})
     newer = model.SerializeToString()
     del model.metadata_props[:]
     for content, message in [
         (model.SerializeToString(), "not a file that yolo-export wrote"),
         (newer, "upgrade"),
         (small_onnx.read_bytes()[:9000], "not a whole ONNX file"),
+        (b"", "it is empty"),
         (b"\xff\xd8\xff\xe0 a photo", "not a whole ONNX file"),
     ]:
         (tmp_path / "a.onnx").write_bytes(content)
@@ -164,7 +166,7 @@ def test_files_that_are_not_ours_are_refused(small_onnx, tmp_path):
 
 
 @pytest.mark.skipif(not diagnosis.problem("cuda"), reason="CUDA works here")
-@pytest.mark.parametrize("provider", ["cuda", "tensorrt"])
+@pytest.mark.parametrize("provider", ["cuda", "fused", "tensorrt"])
 def test_a_provider_that_cannot_run_is_an_error(small_onnx, provider):
     with pytest.raises(YoloError, match=f"provider {provider}: "):
         Detector(small_onnx, provider)

@@ -14,7 +14,9 @@ from yolov3.nn.nms import dynamic_nms, fixed_nms, take
 class Postprocess(nn.Module):
     def __init__(self, cfg: Cfg, limit: int) -> None:
         super().__init__()
-        self.heads, self.fit, self.limit = cfg.heads, Fit.of(cfg), limit
+        self.heads = cfg.heads
+        self.fit = Fit.of(cfg)
+        self.limit = limit
         for index, head in enumerate(cfg.heads):  # for the whole input; a letterboxed frame uses a corner of each
             self.register_buffer(f"priors_{index}", priors(head, *cfg.grid(head.stride)))
 

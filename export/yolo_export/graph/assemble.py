@@ -1,56 +1,73 @@
 """Joining the traced network and its surroundings into the graph of the file."""
 
-from collections.abc import Mapping, Sequence
-
 import numpy as np
 import onnx_ir as ir
 
 from yolo_export.graph.editing import forget_the_trace, tidy, traced_shape
-from yolo_export.graph.trace import THRESHOLDS
+from yolo_export.graph.trace import output_shapes
+from yolo_runtime.metadata import ModelInfo
+from yolov3.cfg import Cfg
+
+PREFIX = "network/"
 
 
-def assemble(surroundings: ir.Graph, network: ir.Graph, outputs: Mapping[str, Sequence[int | str]]) -> ir.Model:
-    """Both graphs are used up. `outputs` gives each output's name and shape."""
-    graph, (images, conf, iou, *maps) = surroundings, surroundings.inputs
-    pixels = graph.outputs.pop(0)
-    heads = list(network.outputs)
-    network.outputs.clear()
-    network.inputs.pop().replace_all_uses_with(pixels)
-    weights, nodes = list(network.initializers.values()), list(network)
-    network.initializers.clear()
-    network.remove(nodes)
-    for value in (*weights, *(output for node in nodes for output in node.outputs)):
-        value.name = f"network/{value.name}"
-    for node in nodes:
-        node.name = f"network/{node.name}"
-    for weight in weights:
-        graph.register_initializer(weight)
-    graph.extend(nodes)
+def weight_names(index: int) -> tuple[str, str]:
+    """What a convolution's kernel and bias are called in the file."""
+    return f"{PREFIX}layer{index}.kernel", f"{PREFIX}layer{index}.bias"
+
+
+def assemble(surroundings: ir.Graph, network: ir.Graph, cfg: Cfg, info: ModelInfo) -> ir.Model:
+    """Both graphs are used up."""
+    graph = surroundings
+    images, conf, iou, *maps = graph.inputs
+    heads = _move_into(graph, network, pixels=graph.outputs.pop(0))
     graph.inputs.clear()
     graph.inputs.append(images)
+    images.shape = ir.Shape(["batch", "height", "width", 3])
     for placeholder, head in zip(maps, heads, strict=True):
         placeholder.replace_all_uses_with(head)
         head.name = placeholder.name
 
-    for value, default in zip((conf, iou), THRESHOLDS.values(), strict=True):
-        if value.uses():  # an input that is also an initializer may be left out of the feed
-            value.const_value = ir.tensor(np.array(default, np.float32))
-            graph.inputs.append(value)
-            graph.register_initializer(value)
-    images.shape = ir.Shape(["batch", "height", "width", 3])
-    for value, (name, shape) in zip(graph.outputs, outputs.items(), strict=True):
-        value.name, value.shape = name, ir.Shape(shape)
+    # Never both an input and an initializer: some runtimes ignore what is fed to such an input, and others refuse it.
+    for threshold, value in ((conf, info.conf), (iou, info.iou)):
+        if info.fixed_thresholds:
+            threshold.const_value = ir.tensor(np.array(value, np.float32))
+            graph.register_initializer(threshold)
+        elif threshold.uses():
+            graph.inputs.append(threshold)
+    for output, (name, shape) in zip(graph.outputs, output_shapes(cfg, info).items(), strict=True):
+        output.name = name
+        output.shape = ir.Shape(shape)
     graph.name = "yolo"
     model = tidy(graph)
-    forget_the_trace(graph)
+    forget_the_trace(model)
     return model
+
+
+def _move_into(graph: ir.Graph, network: ir.Graph, *, pixels: ir.Value) -> list[ir.Value]:
+    """Returns the network's outputs."""
+    heads = list(network.outputs)
+    weights = list(network.initializers.values())
+    nodes = list(network)
+    network.inputs.pop().replace_all_uses_with(pixels)
+    network.outputs.clear()
+    network.initializers.clear()
+    network.remove(nodes)
+    for value in (*weights, *(output for node in nodes for output in node.outputs)):
+        value.name = f"{PREFIX}{value.name}"
+    for node in nodes:
+        node.name = f"{PREFIX}{node.name}"
+    for weight in weights:
+        graph.register_initializer(weight)
+    graph.extend(nodes)
+    return heads
 
 
 def runnable(network: ir.Graph) -> bytes:
     """A copy of the network alone that takes any size, serialised."""
     copy = network.clone()
     model = tidy(copy)
-    forget_the_trace(copy)
+    forget_the_trace(model)
     copy.inputs[0].shape = ir.Shape([None, traced_shape(network.inputs[0])[1], None, None])
     for value in copy.outputs:
         value.shape = None

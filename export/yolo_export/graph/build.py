@@ -6,17 +6,18 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from yolo_export.graph import rewrites
+from yolo_export.graph import resizing, rewrites
 from yolo_export.graph.assemble import assemble
 from yolo_export.graph.editing import tidy
-from yolo_export.graph.trace import output_shapes, trace_network, trace_surroundings
+from yolo_export.graph.trace import trace_network, trace_surroundings
 from yolo_export.graph.winograd import use_winograd
+from yolo_runtime.choices import Precision, Target
 from yolo_runtime.metadata import ModelInfo
 from yolov3.cfg import Cfg
 from yolov3.nn.model import Model
 
 Rewrite = Callable[[ir.Graph], None]
-NETWORK_REWRITES: dict[tuple[str, str], tuple[Rewrite, ...]] = {
+NETWORK_REWRITES: dict[tuple[Target, Precision], tuple[Rewrite, ...]] = {
     ("cpu", "fp32"): (rewrites.pad_inside_pool, use_winograd),
     ("cpu", "fp16"): (rewrites.pad_inside_pool, rewrites.to_half),
     ("cpu", "int8"): (rewrites.pad_inside_pool, rewrites.pool_before_activation),
@@ -26,10 +27,15 @@ NETWORK_REWRITES: dict[tuple[str, str], tuple[Rewrite, ...]] = {
     ("tensorrt", "fp16"): (rewrites.pad_inside_pool, rewrites.to_half),
     ("tensorrt", "int8"): (rewrites.pad_inside_pool,),
 }
+FIT_REWRITES: dict[Target, tuple[Rewrite, ...]] = {
+    "cpu": (resizing.gather_large_frames,),
+    "cuda": (resizing.resize_channels_last,),
+    "tensorrt": (),  # it takes uint8 only into a Cast
+}
 
 
 def build_graph(model: Model, info: ModelInfo) -> ir.Model:
-    return assemble(surroundings(model.cfg, info), tuned(trace_network(model), info), output_shapes(model.cfg, info))
+    return assemble(surroundings(model.cfg, info), tuned(trace_network(model), info), model.cfg, info)
 
 
 def tuned(network: ir.Graph, info: ModelInfo) -> ir.Graph:
@@ -41,8 +47,8 @@ def tuned(network: ir.Graph, info: ModelInfo) -> ir.Graph:
 
 def surroundings(cfg: Cfg, info: ModelInfo) -> ir.Graph:
     graph = trace_surroundings(cfg, info)
-    if info.target == "cpu":
-        rewrites.gather_large_frames(graph)
+    for rewrite in FIT_REWRITES[info.target]:
+        rewrite(graph)
         tidy(graph)
     return graph
 

@@ -8,7 +8,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes import common as passes
 
-OPSET, IR_VERSION = 18, 8
+OPSET = 18
+IR_VERSION = 8
 _serial = itertools.count()
 
 
@@ -51,7 +52,8 @@ def array_of(value: ir.Value) -> NDArray[Any]:
 def set_array(value: ir.Value, array: NDArray[Any]) -> None:
     """Change a constant in place, keeping its name."""
     value.const_value = tensor = ir.tensor(np.asarray(array, order="C"))
-    value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(array.shape)
+    value.type = ir.TensorType(tensor.dtype)
+    value.shape = ir.Shape(array.shape)
 
 
 def traced_shape(value: ir.Value) -> tuple[int, ...]:
@@ -65,7 +67,8 @@ def nodes_of(graph: ir.Graph, *op_types: str) -> list[ir.Node]:
 
 
 def replace_value(old: ir.Value, new: ir.Value) -> None:
-    new.shape, new.type = old.shape, old.type
+    new.shape = old.shape
+    new.type = old.type
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
@@ -77,20 +80,16 @@ def tidy(graph: ir.Graph) -> ir.Model:
     return model
 
 
-def forget_the_trace(graph: ir.Graph) -> None:
+def forget_the_trace(model: ir.Model) -> None:
     """Drop the traced shapes, which hold for one size only, and the notes, which hold this machine's source paths.
 
     The channel counts that reach a convolution or a pool stay: onnxruntime needs them to pick its fast layouts.
     """
-    maps = (inputs_of(node)[0] for node in nodes_of(graph, "Conv", "MaxPool"))
+    passes.ClearMetadataAndDocStringPass()(model)
+    maps = (inputs_of(node)[0] for node in nodes_of(model.graph, "Conv", "MaxPool"))
     kept = {value: (value.type, ir.Shape([None, value.shape[1], None, None])) for value in maps if value.shape}
-    for part in (graph, *graph.subgraphs()):
-        part.metadata_props.clear()
-        part.doc_string = None
-        for node in part:
-            node.metadata_props.clear()
-            node.doc_string = None
-            for value in (*inputs_of(node), *node.outputs):
-                value.metadata_props.clear()
-                if not (value.is_graph_input() or value.is_graph_output() or value.is_initializer()):
-                    value.type, value.shape = kept.get(value, (None, None))
+    for node in model.graph.all_nodes():
+        for value in (*inputs_of(node), *node.outputs):
+            value.metadata_props.clear()  # the pass clears only those of graphs and nodes
+            if not (value.is_graph_input() or value.is_graph_output() or value.is_initializer()):
+                value.type, value.shape = kept.get(value, (None, None))

@@ -13,13 +13,11 @@ from torch import Tensor, nn
 from yolo_export.graph.editing import OPSET, Ops, nodes_of, tidy
 from yolo_export.quiet import muted
 from yolo_runtime.detections import CONF, IOU
-from yolo_runtime.metadata import DECODED_OUTPUTS, RESULTS, ModelInfo
+from yolo_runtime.metadata import DECODED_OUTPUTS, RESULTS, THRESHOLDS, ModelInfo
 from yolov3.cfg import Cfg
 from yolov3.nn.model import Model
 from yolov3.nn.network import Darknet, fold_batch_norm
 from yolov3.nn.postprocess import Postprocess
-
-THRESHOLDS = {"conf": CONF, "iou": IOU}
 
 
 class _Network(nn.Module):
@@ -36,10 +34,12 @@ class _Surroundings(nn.Module):
 
     def __init__(self, cfg: Cfg, info: ModelInfo) -> None:
         super().__init__()
-        self.post, self.info = Postprocess(cfg, info.max_detections), info
+        self.post = Postprocess(cfg, info.max_detections)
+        self.info = info
 
     def forward(self, images: Tensor, conf: Tensor, iou: Tensor, maps: list[Tensor]) -> list[Tensor]:
-        pixels, height, width = self.post.fit.to_network(images), images.shape[1], images.shape[2]
+        pixels = self.post.fit.to_network(images)
+        _, height, width, _ = images.shape
         if self.info.outputs == "raw":
             return [pixels, *(features.permute(0, 3, 1, 2) for features in maps)]
         if self.info.outputs == "decoded":
@@ -73,7 +73,8 @@ def trace_network(model: Model) -> ir.Graph:
     # The exporter merges equal constants and drops zero biases. Give each layer its own, under a name that lasts.
     for conv in nodes_of(graph, "Conv"):
         index = re.findall(r"convs\.(\d+)", conv.metadata_props["pkg.torch.onnx.name_scopes"])[0]
-        conv.name, (bias, kernel) = f"layer{index}", folded.blocks[int(index)].arrays()
+        bias, kernel = folded.blocks[int(index)].arrays()
+        conv.name = f"layer{index}"
         conv.resize_inputs(3)
         conv.replace_input_with(1, Ops(graph).constant(kernel.contiguous().numpy(), f"{conv.name}.kernel"))
         conv.replace_input_with(2, Ops(graph).constant(bias.numpy(), f"{conv.name}.bias"))
@@ -87,7 +88,7 @@ def trace_surroundings(cfg: Cfg, info: ModelInfo) -> ir.Graph:
     map_sizes = dict.fromkeys((0, 1, 2) if cfg.letterbox else (0,), free)
     return _trace(
         _Surroundings(cfg, info),
-        (torch.zeros(2, 301, 503, 3, dtype=torch.uint8), *map(torch.tensor, THRESHOLDS.values()), maps),
+        (torch.zeros(2, 301, 503, 3, dtype=torch.uint8), torch.tensor(CONF), torch.tensor(IOU), maps),
         ["images", *THRESHOLDS, *head_names(cfg)],
         ["pixels", *output_shapes(cfg, info)],
         dynamic_shapes=(dict.fromkeys((0, 1, 2), free), None, None, [map_sizes] * len(maps)),

@@ -44,7 +44,9 @@ def transforms(tile: int) -> tuple[NDArray[np.floating], ...]:
     def evaluation(terms: int) -> NDArray[np.float64]:
         return np.vstack([np.vander(POINTS[tile], terms, increasing=True), np.eye(terms)[-1]])
 
-    data, kernel, output = np.linalg.inv(evaluation(tile + 2)).T, evaluation(3), evaluation(tile).T
+    data = np.linalg.inv(evaluation(tile + 2)).T
+    kernel = evaluation(3)
+    output = evaluation(tile).T
     return np.kron(data, data), np.kron(kernel, kernel), np.kron(output, output)
 
 
@@ -118,10 +120,12 @@ def _tiling(op: Ops, size: ir.Value, tile: int) -> tuple[ir.Value, ir.Value]:
 
 
 def _convolve(tables: _Tables, conv: ir.Node, plan: Plan) -> ir.Value:
-    op, (x, kernel, bias) = tables.op, inputs_of(conv)
+    op = tables.op
+    x, kernel, bias = inputs_of(conv)
     out_channels, in_channels = traced_shape(kernel)[:2]
     to_patch, to_kernel, to_tile = transforms(plan.tile)
-    cells, table = len(to_patch), tables.get(x)
+    cells = len(to_patch)
+    table = tables.get(x)
     reads, lands = tables.tiling(x, plan.tile)
 
     patches = op("Gather", op("Concat", np.zeros((1, in_channels)), table, axis=0), reads)

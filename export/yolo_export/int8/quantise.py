@@ -27,11 +27,14 @@ class Statistics:
     mean: Floats
 
     def divide(self, scales: Floats) -> None:
-        self.low, self.high, self.mean = self.low / scales, self.high / scales, self.mean / scales
+        self.low = self.low / scales
+        self.high = self.high / scales
+        self.mean = self.mean / scales
 
     def range(self) -> tuple[float, float]:
         """What most frames stay within: one frame's outlier should not coarsen every value."""
-        low, high = np.quantile(self.low.min(1), 0.25), np.quantile(self.high.max(1), 0.75)
+        low = np.quantile(self.low.min(1), 0.25)
+        high = np.quantile(self.high.max(1), 0.75)
         return min(float(low), 0), max(float(high), 1e-6)
 
 
@@ -43,14 +46,12 @@ def observe(network: ir.Graph, inputs: Iterable[Floats]) -> Observed:
     values = [node.outputs[0] for node in tapped if node.op_type not in ("Constant", "Transpose")]
     tapped.outputs.clear()
     tapped.outputs.extend(values)
-    session, names = open_session(runnable(tapped)), [value.name for value in (*tapped.inputs, *values)]
-    frames = [
-        [
-            (x.min((0, 2, 3)), x.max((0, 2, 3)), x.mean((0, 2, 3)))
-            for x in (pixels, *session.run(None, {"pixels": pixels}))
-        ]
-        for pixels in inputs
-    ]
+    session = open_session(runnable(tapped))
+    names = [value.name for value in (*tapped.inputs, *values)]
+    frames = []
+    for pixels in inputs:
+        tensors = pixels, *session.run(None, {"pixels": pixels})
+        frames.append([(x.min((0, 2, 3)), x.max((0, 2, 3)), x.mean((0, 2, 3))) for x in tensors])
     return {name: Statistics(*np.stack(rows, 1)) for name, *rows in zip(names, *frames, strict=True)}
 
 
@@ -117,7 +118,8 @@ def quantised(network: ir.Graph, observed: Observed, chosen: Collection[str | No
 
 def pad_image_channels(graph: ir.Graph) -> None:
     """onnxruntime's direct int8 convolution takes channels in fours, and is twice as fast as its general one."""
-    op, pixels = Ops(graph), graph.inputs[0]
+    op = Ops(graph)
+    pixels = graph.inputs[0]
     channels = traced_shape(pixels)[1]
     for rounding in [node for node in pixels.consumers() if node.op_type == "QuantizeLinear"]:
         convs = [reader for node in rounding.outputs[0].consumers() for reader in node.outputs[0].consumers()]
@@ -131,7 +133,9 @@ class _Grids:
     """Each tensor's scale and zero point, and the nodes that round it."""
 
     def __init__(self, op: Ops, observed: Observed, *, symmetric: bool) -> None:
-        self.op, self.observed, self.symmetric = op, observed, symmetric
+        self.op = op
+        self.observed = observed
+        self.symmetric = symmetric
         self.outputs: set[ir.Value] = set()  # of integer kernels, which every reader must take rounded
         self._integers: dict[ir.Value, ir.Value] = {}
         self._grids: dict[ir.Value, tuple[Floats, NDArray[Any]]] = {}
@@ -156,8 +160,11 @@ class _Grids:
 
 
 def _quantise_weights(grids: _Grids, conv: ir.Node) -> None:
-    op, (x, weights, biases) = grids.op, inputs_of(conv)
-    kernel, bias, step = array_of(weights), array_of(biases), grids.grid(x)[0]
+    op = grids.op
+    x, weights, biases = inputs_of(conv)
+    kernel = array_of(weights)
+    bias = array_of(biases)
+    step, _ = grids.grid(x)
     largest = np.abs(kernel).max((1, 2, 3))
     if not grids.symmetric and not kernel.shape[1] == 1 < conv.attributes.get_int("group", 1):
         # x86 CPUs without VNNI add neighbouring products in 16 bits, except in depthwise kernels: 255 * 128 just fits.
@@ -170,21 +177,14 @@ def _quantise_weights(grids: _Grids, conv: ir.Node) -> None:
     error = kernel - integers * scales[:, None, None, None]
     bias = bias + (error * _by_input_channel(grids.observed[x.name].mean.mean(0), kernel)).sum((1, 2, 3))
     set_array(weights, integers.astype(np.int8))
-    conv.replace_input_with(
-        1,
-        op(
-            "DequantizeLinear",
-            weights,
-            op.constant(scales, f"{weights.name}.scale"),
-            np.zeros(len(kernel), np.int8),
-            axis=0,
-        ),
-    )
-    set_array(biases, bias if grids.symmetric else np.rint(bias / (scales * step)).astype(np.int32))
-    if not grids.symmetric:
-        conv.replace_input_with(
-            2, op("DequantizeLinear", biases, op.constant(scales * step, f"{biases.name}.scale"), axis=0)
-        )
+    kernel_scales = op.constant(scales, f"{weights.name}.scale")
+    conv.replace_input_with(1, op("DequantizeLinear", weights, kernel_scales, np.zeros(len(kernel), np.int8), axis=0))
+    if grids.symmetric:
+        set_array(biases, bias)
+    else:
+        set_array(biases, np.rint(bias / (scales * step)).astype(np.int32))
+        bias_scales = op.constant(scales * step, f"{biases.name}.scale")
+        conv.replace_input_with(2, op("DequantizeLinear", biases, bias_scales, axis=0))
 
 
 def _visible(value: ir.Value) -> ir.Value:

@@ -15,8 +15,8 @@ from yolo_export.accuracy import Judge, find_images
 from yolo_export.graph.assemble import assemble, runnable
 from yolo_export.graph.build import surroundings, tuned, write_graph
 from yolo_export.graph.editing import nodes_of
-from yolo_export.graph.trace import output_shapes, trace_network
-from yolo_export.int8.quantise import Floats, Observed, equalise, hidden_convolutions, observe, quantised
+from yolo_export.graph.trace import trace_network
+from yolo_export.int8.quantise import Floats, equalise, hidden_convolutions, observe, quantised
 from yolo_export.options import ExportOptions
 from yolo_export.quiet import muted
 from yolo_runtime import Detector, YoloError
@@ -28,17 +28,9 @@ from yolov3.nn.model import Model, as_batch
 from yolov3.scoring import EVAL_CONF
 
 log = logging.getLogger("yolo")
-FLOAT_SHARES = (
-    0,
-    0.03,
-    0.06,
-    0.1,
-    0.15,
-    0.2,
-    0.3,
-    0.4,
-    0.5,
-)  # of the hidden convolutions; past half, int8 is pointless
+Layers = Sequence[str | None]  # convolutions, by their nodes' names
+# The shares of the hidden convolutions to try in float. Past half, int8 is pointless.
+FLOAT_SHARES = (0, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
 SENSITIVITY_FRAMES = 8
 
 
@@ -69,80 +61,96 @@ class Int8Report:
 
 def export_int8(model: Model, info: ModelInfo, options: ExportOptions, path: Path) -> tuple[Int8Report, int]:
     """Write the file with the most int8 layers that keeps the budget. Also returns the offset of its metadata."""
-    images = find_images(Path(options.calibrate or ""))
-    judge, tensorrt = Judge(model, images), info.target == "tensorrt"
-    traced = trace_network(model)
-    network = tuned(traced.clone(), info)
-    observed = observe(network, _inputs(model, images.for_ranges))
-    equalise(network, observed)
-    detecting = replace(info, outputs="detections")
-    ends = surroundings(model.cfg, detecting)
+    search = _Search(model, info, options, path)
+    chosen, drop = search.most_layers_within_budget()
+    speedup = search.speedup(chosen) if info.target == "cpu" else None
+    body = search.write(search.quantised(chosen), info)
+    images = len(search.images.for_judging)
+    layers = len(nodes_of(search.network, "Conv"))
+    return Int8Report(drop, options.max_drop, search.judge.method, images, len(chosen), layers, speedup), body
 
-    def load(graph: ir.Graph, described: ModelInfo) -> Detector:
-        write_graph(path, assemble(ends.clone(), graph, output_shapes(model.cfg, described)), described)
-        return Detector(path, "cpu")
 
-    order, least = hidden_convolutions(network), float("inf")
-    for count in sorted({round(share * len(order)) for share in FLOAT_SHARES}):
-        chosen = order[count:]
-        with muted():
-            detector = load(quantised(network, observed, chosen, tensorrt=tensorrt), detecting)
-            drop = judge.drop(detector.stream(images.for_judging, EVAL_CONF))
-        log.info("int8: %d convolutions lose %.2f points", len(chosen), drop)
-        if (least := min(least, drop)) <= options.max_drop:
-            break
-        if not count:
-            order = _most_sensitive_first(model, network, observed, order, images.for_ranges, tensorrt=tensorrt)
-    else:
+class _Search:
+    """The calibrated float network, and trial files of it with some layers in int8."""
+
+    def __init__(self, model: Model, info: ModelInfo, options: ExportOptions, path: Path) -> None:
+        self.model = model
+        self.options = options
+        self.path = path
+        self.images = find_images(Path(options.calibrate or ""))
+        self.judge = Judge(model, self.images)
+        # Trials are scored at a low threshold on frames of any size, whatever the final file takes and gives.
+        self.trial_info = replace(info, outputs="detections", fixed_thresholds=False, frame=None)
+        self.trial_surroundings = surroundings(model.cfg, self.trial_info)
+        self.traced = trace_network(model)
+        self.network = tuned(self.traced.clone(), info)
+        self.observed = observe(self.network, self._inputs(self.images.for_ranges))
+        equalise(self.network, self.observed)
+
+    def most_layers_within_budget(self) -> tuple[Layers, float]:
+        """The layers to quantise, and the points of AP50 that this loses."""
+        order: Layers = hidden_convolutions(self.network)
+        drops = []
+        for in_float in sorted({round(share * len(order)) for share in FLOAT_SHARES}):
+            chosen = order[in_float:]
+            with muted():
+                detector = self._trial(self.quantised(chosen), self.trial_info)
+                drop = self.judge.drop(detector.stream(self.images.for_judging, EVAL_CONF))
+            log.info("int8: %d convolutions lose %.2f points", len(chosen), drop)
+            if drop <= self.options.max_drop:
+                return chosen, drop
+            drops.append(drop)
+            if not in_float:
+                order = self._most_sensitive_first(order)
         raise YoloError(
-            f"{options.calibrate}: int8 loses at least {least:.2f} points of AP50 with half the layers in float, over "
-            f"the limit of {options.max_drop:g}; raise --max-drop, give more images, or use fp16 or fp32"
+            f"{self.options.calibrate}: int8 loses at least {min(drops):.2f} points of AP50 with half the layers in "
+            f"float, over the limit of {self.options.max_drop:g}; raise --max-drop, give more images, or use fp16 or "
+            "fp32"
         )
 
-    speedup = None
-    if not tensorrt:
-        fp32 = replace(detecting, precision="fp32")
+    def speedup(self, chosen: Layers) -> float:
+        fp32_info = replace(self.trial_info, precision="fp32")
+        frame = read_image(self.images.for_judging[0])
         with muted():
-            speedup = _speedup(detector, load(tuned(traced, fp32), fp32), images.for_judging[0])
-    final = quantised(network, observed, chosen, tensorrt=tensorrt)
-    ends = ends if info == detecting else surroundings(model.cfg, info)
-    body = write_graph(path, assemble(ends, final, output_shapes(model.cfg, info)), info)
-    layers = len(nodes_of(network, "Conv"))
-    return Int8Report(drop, options.max_drop, judge.method, len(images.for_judging), len(chosen), layers, speedup), body
+            int8 = self._trial(self.quantised(chosen), self.trial_info)
+            fp32 = self._trial(tuned(self.traced, fp32_info), fp32_info)
+            times = {int8: list[float](), fp32: list[float]()}
+            for _ in range(4):  # in turns, so that a change in the machine's load falls on both
+                for detector, seconds in times.items():
+                    for _ in range(5):
+                        began = time.perf_counter()
+                        detector(frame)
+                        seconds.append(time.perf_counter() - began)
+        return statistics.median(times[fp32]) / statistics.median(times[int8])
 
+    def quantised(self, chosen: Collection[str | None]) -> ir.Graph:
+        return quantised(self.network, self.observed, chosen, tensorrt=self.trial_info.target == "tensorrt")
 
-def _inputs(model: Model, paths: Sequence[Path]) -> Iterator[Floats]:
-    return (model.fit.to_network(as_batch(read_image(path))).contiguous().numpy() for path in paths)
+    def write(self, network: ir.Graph, info: ModelInfo) -> int:
+        as_in_trials = replace(info, precision="int8") == self.trial_info
+        around = self.trial_surroundings.clone() if as_in_trials else surroundings(self.model.cfg, info)
+        return write_graph(self.path, assemble(around, network, self.model.cfg, info), info)
 
+    def _trial(self, network: ir.Graph, info: ModelInfo) -> Detector:
+        self.write(network, info)
+        return Detector(self.path, "cpu")
 
-def _most_sensitive_first(
-    model: Model,
-    network: ir.Graph,
-    observed: Observed,
-    names: list[str | None],
-    paths: Sequence[Path],
-    *,
-    tensorrt: bool,
-) -> list[str | None]:
-    """Quantise each convolution alone, and rank them by how far the scores move."""
-    log.info("int8: finding the most sensitive layers")
-    inputs = list(_inputs(model, paths[:SENSITIVITY_FRAMES]))
+    def _inputs(self, paths: Sequence[Path]) -> Iterator[Floats]:
+        return (self.model.fit.to_network(as_batch(read_image(path))).contiguous().numpy() for path in paths)
 
-    def scores(chosen: Collection[str | None]) -> Tensor:
-        session = open_session(runnable(quantised(network, observed, chosen, tensorrt=tensorrt)))
-        maps = ([torch.from_numpy(x) for x in session.run(None, {"pixels": pixels})] for pixels in inputs)
-        return torch.cat([decode_scores(model.cfg.heads[0], all_rows(model.cfg.heads, x)) for x in maps], 1).sqrt()
+    def _most_sensitive_first(self, names: Layers) -> Layers:
+        """Quantise each convolution alone, and rank them by how far the scores move."""
+        log.info("int8: finding the most sensitive layers")
+        inputs = list(self._inputs(self.images.for_ranges[:SENSITIVITY_FRAMES]))
+        heads = self.model.cfg.heads
 
-    reference = scores(())
-    return sorted(names, key=lambda name: -float((scores([name]) - reference).square().sum()))
+        def scores(chosen: Layers) -> Tensor:
+            session = open_session(runnable(self.quantised(chosen)))
+            by_frame = []
+            for pixels in inputs:
+                maps = [torch.from_numpy(features) for features in session.run(None, {"pixels": pixels})]
+                by_frame.append(decode_scores(heads[0], all_rows(heads, maps)))
+            return torch.cat(by_frame, 1).sqrt()
 
-
-def _speedup(int8: Detector, fp32: Detector, image: Path) -> float:
-    frame, times = read_image(image), {int8: list[float](), fp32: list[float]()}
-    for _ in range(4):  # in turns, so that a change in the machine's load falls on both
-        for detector, seconds in times.items():
-            for _ in range(5):
-                began = time.perf_counter()
-                detector(frame)
-                seconds.append(time.perf_counter() - began)
-    return statistics.median(times[fp32]) / statistics.median(times[int8])
+        reference = scores(())
+        return sorted(names, key=lambda name: -float((scores([name]) - reference).square().sum()))

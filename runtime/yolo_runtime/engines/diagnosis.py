@@ -2,31 +2,34 @@
 
 import contextlib
 import ctypes
-import importlib
+import functools
 import importlib.metadata
 import importlib.util
 import io
 import sys
+from collections.abc import Callable
 
-from yolo_runtime.engines.gpu import cudart
+from yolo_runtime.choices import Provider
 from yolo_runtime.errors import YoloError
 
 WINDOWS = sys.platform == "win32"
 DRIVER_LIBRARY = "nvcuda.dll" if WINDOWS else "libcuda.so.1"
-TENSORRT_LIBRARY = "nvinfer_10.dll" if WINDOWS else "libnvinfer.so.10"
+TENSORRT_MODULES = ("tensorrt", "tensorrt_rtx")
 INSTALL = "in the yolov3-deploy checkout run: pip install '.[{}]'"
 GPU_ONLY = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
 
 
-def problem(provider: str) -> str | None:
+@functools.cache
+def problem(provider: Provider) -> str | None:
     """The cause and the fix, or None where nothing is known to be wrong."""
-    if provider == "openvino":
-        return None if _importable("openvino") else f"OpenVINO is not installed; {INSTALL.format('openvino')}"
-    if not _importable("onnxruntime"):
-        return f"onnxruntime is not installed; {INSTALL.format('cpu' if provider == 'cpu' else 'gpu')}"
-    if provider == "cpu":
-        return None
-    return _cuda_problem() or (_tensorrt_problem() if provider == "tensorrt" else None)
+    checks: dict[Provider, list[Callable[[], str | None]]] = {
+        "cpu": [lambda: _missing("onnxruntime", "cpu")],
+        "openvino": [lambda: _missing("openvino", "openvino")],
+        "cuda": [lambda: _driver_problem("gpu"), lambda: _missing("onnxruntime", "gpu"), _onnxruntime_problem],
+        "fused": [lambda: _driver_problem("gpu"), _triton_problem],
+        "tensorrt": [lambda: _driver_problem("tensorrt"), tensorrt_problem],
+    }
+    return next(filter(None, (check() for check in checks[provider])), None)
 
 
 def installed_version(distribution: str) -> str | None:
@@ -36,12 +39,39 @@ def installed_version(distribution: str) -> str | None:
         return None
 
 
-def _cuda_problem() -> str | None:
+def tensorrt_module() -> str | None:
+    """The installed one of TensorRT and TensorRT-RTX, which have the same API."""
+    return next(filter(_importable, TENSORRT_MODULES), None)
+
+
+def tensorrt_problem() -> str | None:
+    """Building an engine needs only this, as TensorRT-RTX builds without a GPU."""
+    return None if tensorrt_module() else f"TensorRT is not installed; {INSTALL.format('tensorrt')}"
+
+
+def _driver_problem(extra: str) -> str | None:
     if not _loads(DRIVER_LIBRARY):
         return (
             f"there is no NVIDIA driver ({DRIVER_LIBRARY}); install one until `nvidia-smi` works "
             "(in Docker, add --gpus all), or use the cpu provider"
         )
+    if missing := _missing("cuda.bindings", extra):
+        return missing
+    from yolo_runtime.engines.gpu.driver import device_count
+
+    try:
+        device_count()
+    except (YoloError, RuntimeError) as error:  # cuda-bindings raises the second for a driver that is too old
+        cause = str(error).partition(";")[0]
+        return f"{cause}; check that `nvidia-smi` lists a GPU and CUDA 13, and that CUDA_VISIBLE_DEVICES shows it"
+    return None
+
+
+def _triton_problem() -> str | None:
+    return _missing("triton", "gpu") if sys.platform == "linux" else "it needs Linux; use the cuda provider"
+
+
+def _onnxruntime_problem() -> str | None:
     from yolo_runtime.engines.sessions import ort
 
     if "CUDAExecutionProvider" not in ort.get_available_providers():
@@ -50,36 +80,35 @@ def _cuda_problem() -> str | None:
         return f"{cause}; run: {GPU_ONLY}"
     with contextlib.redirect_stdout(io.StringIO()):  # it prints what it misses, and never raises
         ort.preload_dlls()
-    major = cudart.cuda_major()
-    for stem, version, package in (
-        ("cudart", major, f"'nvidia-cuda-runtime~={major}.0'"),
-        ("cublasLt", major, f"'nvidia-cublas~={major}.0'"),
-        ("cublas", major, f"'nvidia-cublas~={major}.0'"),
-        *([] if WINDOWS else [("curand", 10, "'nvidia-curand~=10.0'")]),
-        ("cudnn", 9, f"'nvidia-cudnn-cu{major}~=9.0'"),
-    ):
-        if not _loads(library := cudart.library_name(stem, version)):
-            return f"{library} is missing; run: pip install {package}"
-    try:
-        cudart.device_count()
-    except YoloError as error:
-        return f"{error}; check that `nvidia-smi` lists a GPU and CUDA {major}, and that CUDA_VISIBLE_DEVICES shows it"
+    major = int((getattr(ort, "cuda_version", "") or "13").partition(".")[0])
+    for stem, version, wheel in _cuda_libraries(major):
+        library = f"{stem}64_{version}.dll" if WINDOWS else f"lib{stem}.so.{version}"
+        if not _loads(library):
+            return f"{library} is missing; run: pip install '{wheel}~={version}.0'"
     return None
 
 
-def _tensorrt_problem() -> str | None:
-    with contextlib.suppress(ImportError, OSError):
-        importlib.import_module("tensorrt_libs")  # the wheel loads its libraries when imported
-    if _loads(TENSORRT_LIBRARY):
-        return None
-    package = f"tensorrt-cu{cudart.cuda_major()}"
-    newer = (installed_version(package) or "").startswith("11.") or _loads(TENSORRT_LIBRARY.replace("10", "11"))
-    cause = "onnxruntime cannot load TensorRT 11" if newer else f"{TENSORRT_LIBRARY} is missing"
-    return f"{cause}; run: pip install '{package}>=10,<11'"
+def _cuda_libraries(major: int) -> list[tuple[str, int, str]]:
+    """Each library's stem, version and wheel. From CUDA 13 on, only cuDNN's wheel has the CUDA version in its name."""
+    suffix = f"-cu{major}" if major < 13 else ""
+    libraries = [
+        ("cudart", major, f"nvidia-cuda-runtime{suffix}"),
+        ("cublasLt", major, f"nvidia-cublas{suffix}"),
+        ("cublas", major, f"nvidia-cublas{suffix}"),
+        ("cudnn", 9, f"nvidia-cudnn-cu{major}"),
+    ]
+    return libraries if WINDOWS else [*libraries, ("curand", 10, f"nvidia-curand{suffix}")]
+
+
+def _missing(module: str, extra: str) -> str | None:
+    return None if _importable(module) else f"{module.replace('.', '-')} is not installed; {INSTALL.format(extra)}"
 
 
 def _importable(module: str) -> bool:
-    return importlib.util.find_spec(module) is not None
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # its parent package is absent
+        return False
 
 
 def _loads(library: str) -> bool:

@@ -1,4 +1,4 @@
-"""Deciding which frame shapes earn buffers and a captured graph of their own."""
+"""Deciding which frame shapes earn a compiled model or a captured graph of their own."""
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
@@ -6,7 +6,8 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 CAPACITY = 4
-REPEATS, WINDOW = 3, 12  # a shape is hot once it has come this often within this many calls
+REPEATS = 3  # a shape is hot once it has come this often,
+WINDOW = 12  # within this many calls
 IDLE_CALLS = 256
 
 
@@ -21,16 +22,19 @@ class HotShapes(Generic[T]):
     def get(self, shape: Hashable, build: Callable[[], T]) -> T | None:
         self._calls += 1
         self._recent.append(shape)
-        if shape in self._entries:
-            entry = self._entries.pop(shape)[0]
-        elif self._recent.count(shape) >= REPEATS and self._make_room():
-            entry = build()
-        else:
-            return None
+        is_hot = shape in self._entries or (self._recent.count(shape) >= REPEATS and self._has_room())
+        return self.require(shape, build) if is_hot else None
+
+    def require(self, shape: Hashable, build: Callable[[], T]) -> T:
+        """The shape's entry, in place of the least recently used one if need be."""
+        entry = self._entries.pop(shape)[0] if shape in self._entries else build()
         self._entries[shape] = entry, self._calls
+        if len(self._entries) > CAPACITY:
+            self._entries.popitem(last=False)
         return entry
 
-    def _make_room(self) -> bool:
-        if len(self._entries) == CAPACITY and self._calls - next(iter(self._entries.values()))[1] > IDLE_CALLS:
-            self._entries.popitem(last=False)
-        return len(self._entries) < CAPACITY
+    def _has_room(self) -> bool:
+        if len(self._entries) < CAPACITY:
+            return True
+        _, last_used = next(iter(self._entries.values()))
+        return self._calls - last_used > IDLE_CALLS

@@ -1,16 +1,17 @@
 """OpenVINO on the CPU, running the same file at the file's own precision."""
 
+import functools
 import importlib
 import sys
 import threading
-from pathlib import Path
 from typing import Any
 
 from yolo_runtime.detections import Detections
-from yolo_runtime.engines.engine import Engine, Request
+from yolo_runtime.engines.engine import Engine, EngineOptions, Request
 from yolo_runtime.engines.hot_shapes import HotShapes
+from yolo_runtime.engines.onnx_file import read_model
 from yolo_runtime.errors import YoloError
-from yolo_runtime.metadata import DECODED_OUTPUTS, GATHER_SETTING, ModelInfo
+from yolo_runtime.metadata import DECODED_OUTPUTS, GATHER_SETTING
 
 GATHER_FROM_RATIO = 2
 CONVERTER = "openvino.tools.ovc"
@@ -36,38 +37,39 @@ def compile_options(threads: int | None = None) -> dict[str, object]:
 class OpenVinoEngine(Engine):
     """One request uses every core, so calls from several threads take turns."""
 
-    def __init__(self, path: Path, info: ModelInfo, threads: int | None) -> None:
-        super().__init__(info)
-        self._ov, self._options = import_openvino(), compile_options(threads)
-        self._core, self._lock, self._fixed = self._ov.Core(), threading.Lock(), HotShapes[Any]()
+    def __init__(self, options: EngineOptions) -> None:
+        super().__init__(options)
+        self._ov = import_openvino()
+        self._options = compile_options(options.threads)
+        self._core = self._ov.Core()
+        self._lock = threading.Lock()
+        self._fixed = HotShapes[Any]()
         try:
-            self._model = self._core.read_model(path.read_bytes())
+            self._model = self._core.read_model(read_model(self.path))
             self._adapt_constants()
             self._general = self._compile(None)
         except RuntimeError as error:
             cause = " ".join(str(error).split())[-300:]
-            raise YoloError(f"{path}: OpenVINO cannot load it ({cause}); use the cpu provider") from error
+            raise YoloError(f"{self.path}: OpenVINO cannot load it ({cause}); use the cpu provider") from error
+
+    def warm(self, request: Request) -> None:
+        with self._lock:
+            self._fixed.require(request.shape, functools.partial(self._compile, request.shape))
+        self.run(request)
 
     def run(self, request: Request) -> list[Detections]:
         with self._lock:
-            request = self._fixed.get(request.shape, lambda: self._compile(request.shape)) or self._general
-            feed = {name: array if array.flags.writeable else array.copy() for name, array in request.feed().items()}
-            outputs = request.infer(feed, share_inputs=True, share_outputs=True)
-            results = [outputs[name] for name in self.outputs]
-            return self.finish(request, results, lambda index: [outputs[name][index] for name in DECODED_OUTPUTS])
+            compiled = self._fixed.get(request.shape, functools.partial(self._compile, request.shape)) or self._general
+            images = request.images()
+            feed = {"images": images if images.flags.writeable else images.copy()} | self.thresholds(request.selection)
+            outputs = compiled.infer(feed, share_inputs=True, share_outputs=True)
+            return self.finish(request, outputs, lambda index: [outputs[name][index] for name in DECODED_OUTPUTS])
 
     def _adapt_constants(self) -> None:
-        """OpenVINO reads an input that has a default as a constant, and is slow at resizing a whole frame."""
+        """OpenVINO is slow at resizing a whole frame."""
         for node in self._model.get_ops():
-            name = node.get_friendly_name() if node.get_type_name() == "Constant" else None
-            if name == GATHER_SETTING:
+            if node.get_type_name() == "Constant" and node.get_friendly_name() == GATHER_SETTING:
                 self._ov.utils.replace_node(node, self._ov.opset13.constant(GATHER_FROM_RATIO, self._ov.Type.i64))
-            elif name in ("conf", "iou"):
-                parameter = self._ov.op.Parameter(self._ov.Type.f32, self._ov.Shape([]))
-                for reader in node.output(0).get_target_inputs():
-                    reader.replace_source_output(parameter.output(0))
-                parameter.output(0).set_names({name})
-                self._model.add_parameters([parameter])
 
     def _compile(self, shape: tuple[int, ...] | None) -> Any:
         model = self._model.clone()

@@ -1,49 +1,89 @@
-"""Choosing where a model runs."""
+"""What each provider prefers and can do, and choosing among them."""
 
 import logging
-from pathlib import Path
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
 
+from yolo_runtime.choices import Provider, Target, check_choice
 from yolo_runtime.engines.diagnosis import problem
-from yolo_runtime.engines.engine import Engine
+from yolo_runtime.engines.engine import Engine, EngineOptions
 from yolo_runtime.errors import YoloError
 from yolo_runtime.metadata import ModelInfo
 
 log = logging.getLogger("yolo")
-PROVIDERS = ("cpu", "cuda", "tensorrt", "openvino")
 
 
-def choose_provider(asked: str | None, info: ModelInfo) -> str:
-    """The provider asked for, which must work, or else the best that does."""
+@dataclass(frozen=True)
+class Traits:
+    engine: str  # imported only when chosen, so that none needs another's libraries
+    target: Target  # the files that it runs fastest
+    on_gpu: bool
+    parallel_calls: bool  # whether several threads on one Detector raise its rate
+    suits: Callable[[ModelInfo], bool]  # whether it may be chosen for this file without being asked for
+
+
+# With none named, the first that suits the file and works here is chosen.
+PROVIDERS: dict[Provider, Traits] = {
+    "tensorrt": Traits(
+        "gpu.tensorrt:TensorRtEngine",
+        "tensorrt",
+        on_gpu=True,
+        parallel_calls=False,
+        suits=lambda info: info.target == "tensorrt",
+    ),
+    "fused": Traits(
+        "gpu.fused.engine:FusedEngine",
+        "cuda",
+        on_gpu=True,
+        parallel_calls=False,
+        suits=lambda info: info.precision == "fp16",
+    ),
+    "cuda": Traits(
+        "gpu.cuda:CudaEngine",
+        "cuda",
+        on_gpu=True,
+        parallel_calls=False,
+        suits=lambda info: info.precision != "int8",  # onnxruntime has no int8 convolution on CUDA
+    ),
+    "cpu": Traits("cpu:CpuEngine", "cpu", on_gpu=False, parallel_calls=True, suits=lambda info: True),
+    "openvino": Traits("openvino:OpenVinoEngine", "cpu", on_gpu=False, parallel_calls=False, suits=lambda info: True),
+}
+
+
+def choose_provider(asked: Provider | None, info: ModelInfo) -> Provider:
+    """The provider asked for, which must be installed, or else the first that `open_engine` will try."""
     if asked is None:
-        preferred = ["tensorrt"] if info.target == "tensorrt" else []
-        preferred += [] if info.precision == "int8" else ["cuda"]  # CUDA has no int8 convolution
-        asked = next((provider for provider in preferred if not problem(provider)), "cpu")
+        working = (name for name, traits in PROVIDERS.items() if traits.suits(info) and not problem(name))
+        asked = next(working, "cpu")
     return require_provider(asked)
 
 
-def require_provider(provider: str) -> str:
-    if provider not in PROVIDERS:
-        raise YoloError(f"provider: {provider!r} is unknown; use {', '.join(PROVIDERS)}")
+def require_provider(provider: Provider) -> Provider:
+    check_choice("provider", provider, Provider)
     if cause := problem(provider):
         raise YoloError(f"provider {provider}: {cause}")
     return provider
 
 
-def open_engine(path: Path, info: ModelInfo, provider: str, *, threads: int | None, device: int) -> Engine:
-    """Each engine is imported only when chosen, so that none needs another's libraries."""
-    if info.target != (best := "cpu" if provider == "openvino" else provider):
-        log.warning(
-            "%s: tuned for %s; on %s, a file exported with --target %s is faster", path, info.target, provider, best
-        )
-    if provider == "cpu":
-        from yolo_runtime.engines.cpu import CpuEngine
+def open_engine(asked: Provider | None, options: EngineOptions) -> tuple[Provider, Engine]:
+    """A provider that was asked for runs or raises. Otherwise `fused` gives way to `cuda`, and says why."""
+    provider = choose_provider(asked, options.info)
+    if asked is None and provider == "cuda" and PROVIDERS["fused"].suits(options.info):
+        log.warning("provider: cuda, as the faster fused cannot run: %s", problem("fused"))
+    try:
+        return provider, _open(provider, options)
+    except YoloError as error:
+        if asked or provider != "fused" or problem("cuda"):
+            raise
+        log.warning("provider: cuda, as the faster fused cannot run: %s", error)
+    return "cuda", _open("cuda", options)
 
-        return CpuEngine(path, info, threads)
-    if provider == "openvino":
-        from yolo_runtime.engines.openvino import OpenVinoEngine
 
-        return OpenVinoEngine(path, info, threads)
-    from yolo_runtime.engines.gpu.cuda import CudaEngine
-    from yolo_runtime.engines.gpu.tensorrt import TensorRtEngine
-
-    return (CudaEngine if provider == "cuda" else TensorRtEngine)(path, info, device)
+def _open(provider: Provider, options: EngineOptions) -> Engine:
+    traits = PROVIDERS[provider]
+    if options.info.target != traits.target and provider != "fused":  # which reads only the layers and weights
+        message = "%s: tuned for %s; on %s, a file exported with --target %s is faster"
+        log.warning(message, options.path, options.info.target, provider, traits.target)
+    engine: Engine = pkgutil.resolve_name(f"{__package__}.{traits.engine}")(options)
+    return engine

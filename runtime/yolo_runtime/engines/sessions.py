@@ -13,16 +13,16 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime as ort
 
-__all__ = ["CPU", "Provider", "open_session", "ort", "session_options"]
+__all__ = ["CPU", "ExecutionProvider", "open_session", "ort", "session_options"]
 
-Provider = tuple[str, Mapping[str, object]]  # onnxruntime's name for it, and its options
-CPU: Provider = ("CPUExecutionProvider", {})
+ExecutionProvider = tuple[str, Mapping[str, object]]  # onnxruntime's name for it, and its options
+CPU: ExecutionProvider = ("CPUExecutionProvider", {})
 
 
 def session_options(threads: int | None = None, *, one_shape_flat_out: bool = False) -> Any:
     """`one_shape_flat_out` is for a session that has one input shape and the cores to itself."""
     options = ort.SessionOptions()
-    options.log_severity_level = 4  # failures are raised; the warnings are about `conf` and `iou` having defaults
+    options.log_severity_level = 4  # failures are raised, and its warnings are about rewrites that it passes over
     options.enable_mem_pattern = one_shape_flat_out  # it keeps a plan for every frame size it has ever seen
     # Left at 0, onnxruntime starts a thread per physical core even when the process may not use them all.
     options.intra_op_num_threads = threads or (usable_cores() if usable_cores() < (os.cpu_count() or 1) else 0)
@@ -31,8 +31,16 @@ def session_options(threads: int | None = None, *, one_shape_flat_out: bool = Fa
     return options
 
 
-def open_session(model: Path | bytes, providers: Sequence[Provider] = (CPU,), options: Any = None) -> Any:
-    place, wanted = "model" if isinstance(model, bytes) else model, providers[0][0]
+def open_session(
+    model: Path | bytes,
+    providers: Sequence[ExecutionProvider] = (CPU,),
+    options: Any = None,
+    *,
+    name: Path | None = None,
+) -> Any:
+    """`name` is what messages call a model that is given as bytes."""
+    place = model if isinstance(model, Path) else name or "model"
+    wanted, _ = providers[0]
     try:
         session = ort.InferenceSession(model, options or session_options(), list(providers), enable_fallback=0)
     except Exception as error:  # onnxruntime's exception types share no other base
@@ -40,4 +48,5 @@ def open_session(model: Path | bytes, providers: Sequence[Provider] = (CPU,), op
         raise YoloError(f"{place}: {wanted} cannot load it ({cause}); run `yolo-bench --doctor`") from error
     if session.get_providers()[0] != wanted:
         raise YoloError(f"{place}: {wanted} did not start; run `yolo-bench --doctor` for the cause")
+    session._model_bytes = None  # onnxruntime keeps them only to fall back on another provider
     return session

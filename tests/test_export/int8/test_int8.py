@@ -60,8 +60,11 @@ def test_no_pair_of_dense_weights_can_overflow_a_cpu_without_vnni(int8):
 
 
 def test_the_network_comes_back_out_of_an_int8_file(int8, shapes_run):
-    recovered, original = recover_model(int8("cpu")), load_model(shapes_run)
-    assert_same(recovered.detect(frame(3), 0.5), original.detect(frame(3), 0.5), px=2, score=0.05)
+    """Judged before any threshold or NMS, whose outcome would turn on how this CPU rounded in training."""
+    frames = as_batch(frame(3))
+    recovered = recover_model(int8("cpu")).maps(frames)
+    for ours, theirs in zip(recovered, load_model(shapes_run).maps(frames), strict=True):
+        assert (ours - theirs).abs().mean() < 0.1 * theirs.std()
 
 
 def test_openvino_runs_the_same_file(int8, shapes):

@@ -1,29 +1,36 @@
 """onnxruntime's CUDA provider: captured graphs for shapes that keep coming, and a general session for the rest."""
 
+import functools
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
-from yolo_runtime.detections import Detections
-from yolo_runtime.engines.engine import Engine, Request
-from yolo_runtime.engines.gpu import cudart
-from yolo_runtime.engines.gpu.slots import DeviceFrame, Layout, Slot, Streams, gather_frames, run_options
+from yolo_runtime.engines.engine import EngineOptions, Pending, Request
+from yolo_runtime.engines.gpu.driver import Memory, Stream
+from yolo_runtime.engines.gpu.slots import Layout, Slot
+from yolo_runtime.engines.gpu.whole_file import WholeFileEngine
 from yolo_runtime.engines.hot_shapes import HotShapes
-from yolo_runtime.engines.sessions import Provider, open_session, ort, session_options
+from yolo_runtime.engines.onnx_file import read_model
+from yolo_runtime.engines.self_check import check_request
+from yolo_runtime.engines.sessions import ExecutionProvider, open_session, ort, session_options
 from yolo_runtime.errors import YoloError
-from yolo_runtime.images import check_shape
 from yolo_runtime.metadata import DECODED_OUTPUTS, ModelInfo
-from yolo_runtime.support.threads import usable_cores
 
 log = logging.getLogger("yolo")
+T = TypeVar("T")
+NO_GRAPH = -1  # onnxruntime's graph id for a run that captures nothing
+GRAPH = 1
+TYPES = {"tensor(float)": np.float32, "tensor(int32)": np.int32, "tensor(bool)": np.bool_}
+# onnxruntime uses a compute stream until its last session is collected, in no set order, so none is ever destroyed.
+_compute_streams: list[Stream] = []
 
 
-def cuda_provider(info: ModelInfo, device: int, stream: int, *, capture: bool) -> Provider:
+def cuda_provider(info: ModelInfo, device: int, stream: int, *, capture: bool) -> ExecutionProvider:
+    # No `fuse_conv_bias`: cuDNN then compiles kernels for each shape, which takes up to 15 seconds.
     return "CUDAExecutionProvider", {
         "device_id": device,
         "user_compute_stream": str(stream),
@@ -31,7 +38,6 @@ def cuda_provider(info: ModelInfo, device: int, stream: int, *, capture: bool) -
         # TF32 would break fp32's parity, but turning it off also bars tensor cores for fp16.
         "use_tf32": int(info.precision != "fp32"),
         "prefer_nhwc": int(info.precision == "fp16"),
-        "fuse_conv_bias": int(capture),  # it may compile kernels, which only a lasting shape repays
         "cudnn_conv_algo_search": "EXHAUSTIVE" if capture else "HEURISTIC",
     }
 
@@ -46,130 +52,132 @@ def fixed_shape_options(shape: tuple[int, ...]) -> Any:
 
 
 @dataclass
-class _Ticket:
-    request: Request
-    slot: Slot | None = None
-    found: list[Detections] | None = None
-
-
-@dataclass
-class _Lane:
-    """One shape's session and slots, with the latest request of each slot."""
+class Lane:
+    """One shape's session. A captured graph ignores later bindings, so it is bound once, to memory of its own."""
 
     session: Any
-    layout: Layout
-    tickets: list[_Ticket] = field(default_factory=list)  # oldest first
+    binding: Any
+    inputs: Layout
+    input_memory: Memory
+    outputs: Layout
+    output_memory: Memory
+    captured: bool = False
+
+    def replay(self) -> None:
+        """The first call captures."""
+        options = _run_options(GRAPH)
+        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        self.session.run_with_iobinding(self.binding, options)
+        self.captured = True
 
 
-class CudaEngine(Engine):
-    """Captured graphs belong to the thread that made them, so one owner thread does all the GPU's work."""
+class CudaEngine(WholeFileEngine):
+    """Captured graphs belong to the thread that made them, so one owner thread runs every request. Another builds the
+    lanes, while the general session goes on answering.
+    """
 
-    max_batch = 32
-    in_flight = 2
-
-    def __init__(self, path: Path, info: ModelInfo, device: int) -> None:
-        super().__init__(info)
-        if not 0 <= device < cudart.device_count():
-            raise YoloError(f"device: there is no GPU {device}; use 0 to {cudart.device_count() - 1}")
-        self.path, self.device = path.absolute(), device
-        self._model = path.read_bytes()  # later sessions must be of this model, even if the file is replaced
-        self._lanes = HotShapes[_Lane]()
-        self._owner = ThreadPoolExecutor(1, "yolo-gpu", cudart.call, ("cudaSetDevice", device))
-        self._copiers = ThreadPoolExecutor(min(8, usable_cores()), "yolo-copy")
-        self._owner.submit(self._open).result()
-
-    def run(self, request: Request) -> list[Detections]:
-        return self._owner.submit(lambda: self._collect(self._launch(request))).result()
-
-    def start(self, request: Request) -> Callable[[], list[Detections]]:
-        ticket = self._owner.submit(self._launch, request).result()
-        return lambda: self._owner.submit(self._collect, ticket).result()
-
-    def adopt(self, frame: Any) -> DeviceFrame:
-        if (device := frame.__dlpack_device__()[1]) != self.device:
-            raise YoloError(f"frame: it is on GPU {device}, but the detector is on GPU {self.device}; move either")
-        try:
-            # Naming our stream makes the frame's owner order its pending writes before our copy.
-            value = ort.OrtValue.from_dlpack(frame.__dlpack__(stream=self.streams.upload.address))
-        except Exception as error:  # each library has its own exception types
-            raise YoloError(f"frame: DLPack cannot share it ({error}); pass a contiguous uint8 tensor") from error
-        check_shape(tuple(value.shape()), value.data_type().removeprefix("tensor(").removesuffix(")"))
-        return DeviceFrame(value, tuple(value.shape()))
-
-    def _open(self) -> None:
+    def __init__(self, options: EngineOptions) -> None:
+        super().__init__(options)
+        _compute_streams.append(self.compute)
         ort.set_default_logger_severity(3)  # each CUDA session otherwise warns that no plugin provider is registered
-        self.streams = Streams(cudart.Stream(), cudart.Stream())
-        self._sessions: dict[object, Any] = {}
-        self._general_session((1, 1, 1, 3))
+        self._model = read_model(self.path)  # later sessions must be of this model, even if the file is replaced
+        self._owner = ThreadPoolExecutor(1, "yolo-gpu")
+        self._builder = ThreadPoolExecutor(1, "yolo-build")
+        self._lanes = HotShapes[Future[Lane | None]]()
+        self._last_build: Future[Lane | None] | None = None
+        self._general = self.on_gpu(lambda: self._open(session_options(threads=1), capture=False))
+        self.run(check_request(self.info, self.info.conf))  # cuDNN loads its kernels on first use, for seconds
 
-    def _general_session(self, shape: tuple[int, ...]) -> Any:
-        """A session that takes this shape among many."""
-        if not self._sessions:
-            provider = cuda_provider(self.info, self.device, self.streams.compute.address, capture=False)
-            self._sessions[None] = open_session(self._model, [provider], session_options(threads=1))
-        return self._sessions[None]
+    def on_gpu(self, work: Callable[[], T]) -> T:
+        return self._owner.submit(super().on_gpu, work).result()
 
-    def _lasting_session(self, shape: tuple[int, ...]) -> Any:
-        """The fastest session for this shape alone."""
-        provider = cuda_provider(self.info, self.device, self.streams.compute.address, capture=True)
+    def warm(self, request: Request) -> None:
+        request = Request(request.frames[: self.batch_limit(request.frames[0])], request.selection)
+        if self.info.fixed_nms:
+            build = functools.partial(self._start_building, request.shape)
+            self.on_gpu(lambda: self._lanes.require(request.shape, build)).result()
+        super().warm(request)
+
+    def enqueue(self, request: Request, slot: Slot) -> Pending:
+        frames = self.upload(request, slot)
+        lane = self._ready_lane(request.shape)
+        if lane is None:
+            return self._run_general(request, slot, frames)
+        self.fill_inputs(request, slot, frames, lane.inputs, lane.input_memory.address)
+        lane.replay()
+        return self.fetch_outputs(request, slot, lane.outputs, lane.output_memory.address)
+
+    def _ready_lane(self, shape: tuple[int, ...]) -> Lane | None:
+        if not self.info.fixed_nms:  # a CPU file's NMS reads its counts back, which no capture allows
+            return None
+        building = self._lanes.get(shape, functools.partial(self._start_building, shape))
+        lane = building.result() if building and building.done() else None
+        # onnxruntime captures in a mode that the builder's allocations would break.
+        may_capture = self._last_build is None or self._last_build.done()
+        return lane if lane and (lane.captured or may_capture) else None
+
+    def _start_building(self, shape: tuple[int, ...]) -> Future[Lane | None]:
+        self.compute.wait()  # this may evict a lane that is still running
+        self._last_build = self._builder.submit(self._build_lane, shape)
+        return self._last_build
+
+    def _build_lane(self, shape: tuple[int, ...]) -> Lane | None:
         try:
-            return open_session(self._model, [provider], fixed_shape_options(shape))
+            with self.gpu:
+                session = self._open(fixed_shape_options(shape), capture=True)
+                inputs = self.input_layout(shape)
+                input_memory = Memory(self.gpu, inputs.size)
+                self.uploads.upload(input_memory.address, np.zeros(inputs.size, np.uint8))
+                self.uploads.wait()
+                trial = self._run_once(session, inputs, input_memory.address)  # it also has cuDNN pick its kernels
+                outputs = Layout(
+                    {name: (tuple(x.shape()), np.dtype(TYPES[x.data_type()])) for name, x in trial.items()}
+                )
+                output_memory = Memory(self.gpu, outputs.size)
+                binding = session.io_binding()
+                self._bind(binding.bind_input, inputs, input_memory.address)
+                self._bind(binding.bind_output, outputs, output_memory.address)
         except YoloError as error:
             log.warning("%s: no CUDA graph for frames of %s, so they run more slowly (%s)", self.path, shape, error)
-            return self._general_session(shape)
+            return None
+        return Lane(session, binding, inputs, input_memory, outputs, output_memory)
 
-    def _launch(self, request: Request) -> _Ticket:
-        lane = self._lanes.get(request.shape, lambda: self._new_lane(request)) if self.info.fixed_nms else None
-        if lane is None:
-            outputs, n = self._run_once(self._general_session(request.shape), request), len(self.outputs)
-            rest = (
-                [output.numpy() for output in outputs[n:]] if outputs[n:] and not outputs[n - 1].numpy().all() else []
-            )
-            results = [output.numpy() for output in outputs[:n]]
-            return _Ticket(request, found=self.finish(request, results, lambda index: [array[index] for array in rest]))
-        slot = self._free_slot(lane, request)
-        lane.tickets.append(ticket := _Ticket(request, slot, found=[]))  # the slot stays usable if the launch fails
-        slot.launch(request, self._copiers)
-        ticket.found = None
-        return ticket
+    def _run_general(self, request: Request, slot: Slot, frames: list[int]) -> Pending:
+        inputs = self.input_layout(request.shape)
+        address = slot.header.device(inputs.size)
+        self.fill_inputs(request, slot, frames, inputs, address)
+        self.compute.wait()  # binding copies at once an input that a node on the CPU reads
+        values = self._run_once(self._general, inputs, address)
+        self.compute.record(slot.done)
+        on_host = functools.cache(lambda name: values[name].numpy())
+        outputs = {name: on_host(name) for name in self.outputs}
+        return lambda: self.finish(request, outputs, lambda index: [on_host(name)[index] for name in DECODED_OUTPUTS])
 
-    def _collect(self, ticket: _Ticket) -> list[Detections]:
-        if ticket.found is None and ticket.slot:
-            ticket.found = self.finish(ticket.request, ticket.slot.wait(), ticket.slot.fetch_candidates)
-        return ticket.found or []
-
-    def _free_slot(self, lane: _Lane, request: Request) -> Slot:
-        """An idle slot, a new one, or else the oldest, whose result then waits in its ticket."""
-        index = next((n for n, ticket in enumerate(lane.tickets) if ticket.found is not None), None)
-        if index is None and len(lane.tickets) < self.in_flight:
-            return Slot(lane.session, request, lane.layout, self.streams, self.device, graph_id=len(lane.tickets) + 1)
-        ticket = lane.tickets.pop(index or 0)
-        self._collect(ticket)
-        assert ticket.slot
-        return ticket.slot
-
-    def _new_lane(self, request: Request) -> _Lane:
-        session = self._lasting_session(request.shape)
-        outputs = zip(
-            [*self.outputs, *DECODED_OUTPUTS], self._run_once(session, request), strict=True
-        )  # also warms up cuDNN
-        types = {"tensor(float)": np.float32, "tensor(int32)": np.int32, "tensor(bool)": np.bool_}
-        return _Lane(session, {name: (tuple(x.shape()), np.dtype(types[x.data_type()])) for name, x in outputs})
-
-    def _run_once(self, session: Any, request: Request) -> list[Any]:
-        """Run without capturing. The results come to the host, and the candidates stay on the GPU."""
-        binding, on_device = session.io_binding(), isinstance(request.frames[0], DeviceFrame)
-        arrays = request.thresholds() if on_device else request.feed()
-        inputs = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in arrays.items()}
-        if on_device:
-            inputs["images"] = ort.OrtValue.ortvalue_from_shape_and_type(request.shape, np.uint8, "cuda", self.device)
-            gather_frames(request.frames, inputs["images"].data_ptr(), self.streams.upload)
-        for name, value in inputs.items():
-            binding.bind_ortvalue_input(name, value)  # bind_cpu_input does not know inputs that have defaults
+    def _run_once(self, session: Any, inputs: Layout, address: int) -> dict[str, Any]:
+        """Run without capturing. The results come to the host, and DECODED_OUTPUTS stay on the GPU."""
+        binding = session.io_binding()
+        self._bind(binding.bind_input, inputs, address)
         for name in self.outputs:
             binding.bind_output(name, "cpu")
-        for name in DECODED_OUTPUTS if self.info.fixed_nms else ():
-            binding.bind_output(name, "cuda", self.device)
-        binding.synchronize_inputs()  # our stream does not wait for copies on the default one
-        session.run_with_iobinding(binding, run_options(-1))
-        return list(binding.get_outputs())
+        for name in DECODED_OUTPUTS:
+            binding.bind_output(name, "cuda", self.gpu.index)
+        try:
+            session.run_with_iobinding(binding, _run_options(NO_GRAPH))
+        except Exception as error:  # onnxruntime's exception types share no other base
+            cause = " ".join(str(error).split())[-400:]
+            raise YoloError(f"{self.path}: CUDA cannot run it ({cause}); run `yolo-bench --doctor`") from error
+        return dict(zip([*self.outputs, *DECODED_OUTPUTS], binding.get_outputs(), strict=True))
+
+    def _open(self, options: Any, *, capture: bool) -> Any:
+        provider = cuda_provider(self.info, self.gpu.index, self.compute.address, capture=capture)
+        return open_session(self._model, [provider], options, name=self.path)
+
+    def _bind(self, bind: Callable[..., None], layout: Layout, address: int) -> None:
+        for name, (shape, dtype) in layout.tensors.items():
+            bind(name, "cuda", self.gpu.index, dtype.type, list(shape), address + layout.offsets[name])
+
+
+def _run_options(graph_id: int) -> Any:
+    options = ort.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(graph_id))
+    return options

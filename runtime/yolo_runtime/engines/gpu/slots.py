@@ -1,122 +1,133 @@
-"""A fixed set of GPU buffers for one frame shape: one upload, one replay and one small download per request."""
+"""The buffers of one request in flight, and getting host frames into them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from yolo_runtime.engines.engine import Request
-from yolo_runtime.engines.gpu import cudart
-from yolo_runtime.engines.gpu.cudart import DeviceBuffer, Event, Stream
-from yolo_runtime.engines.sessions import ort
-from yolo_runtime.metadata import DECODED_OUTPUTS
+from yolo_runtime.engines.gpu.driver import Event, Gpu, Memory, Stream, is_pinned, pinned_bytes
+from yolo_runtime.images import Pixels
 
-ALIGNMENT = 256
-Layout = Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]  # each tensor's shape and type, by name
+PIECE_BYTES = 640 << 10  # a lone frame goes up in pieces, each while the next is being copied
+THREADED_BYTES = 8 << 20  # from here on, several threads copy faster than it takes to wake them
 
 
-class DeviceFrame(NamedTuple):
-    """A frame that is already in GPU memory."""
+class Upload(NamedTuple):
+    """Host pixels on their way to the GPU."""
 
-    value: Any  # the OrtValue that keeps it alive
-    shape: tuple[int, ...]
+    pixels: Pixels
+    rows: NDArray[np.int64] | None = None  # only these, side by side; None for all
+    pinned: bool = False  # the GPU fetches it from where it is
+
+    @classmethod
+    def of(cls, pixels: Pixels, rows: NDArray[np.int64] | None = None) -> "Upload":
+        """Pinned pixels go up whole: picking out `rows` would be a copy on the host."""
+        return cls(pixels, pinned=True) if is_pinned(pixels) else cls(pixels, rows)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.pixels.shape if self.rows is None else (len(self.rows), *self.pixels.shape[1:])
 
 
-class Streams(NamedTuple):
-    upload: Stream
-    compute: Stream
+class _Piece(NamedTuple):
+    source: Upload
+    staged: Pixels
+    address: int
 
 
-class Block:
-    """Several tensors in one device allocation, so that one copy moves them all to or from pinned memory."""
+class Buffers:
+    """Pinned and device memory that is used again and again, and only ever grows. Growing loses its contents."""
 
-    def __init__(self, layout: Layout, *, mirrored: bool) -> None:
-        self.layout, self.offsets, self.size = layout, {}, 0
-        for name, (shape, dtype) in layout.items():
-            self.offsets[name] = self.size
-            self.size += -(-math.prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT
-        self.device = DeviceBuffer(self.size)
-        self.pinned = cudart.pinned_bytes(self.size) if mirrored else np.empty(0, np.uint8)
-        self.host: dict[str, NDArray[Any]] = {
-            name: np.ndarray(*layout[name], self.pinned, offset) for name, offset in self.offsets.items() if mirrored
-        }
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._host: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self._device: Memory | None = None
 
-    def address(self, name: str) -> int:
-        return self.device.address + self.offsets[name]
+    def host(self, size: int) -> NDArray[np.uint8]:
+        if size > len(self._host):
+            self._host = pinned_bytes(self._gpu, _roomy(size))
+        return self._host[:size]
 
-    def bind(self, bind: Any, device: int) -> None:
-        for name, (shape, dtype) in self.layout.items():
-            bind(name, "cuda", device, dtype.type, list(shape), self.address(name))
+    def device(self, size: int) -> int:
+        if self._device is None or size > self._device.size:
+            self._device = None  # freed before its successor is allocated
+            self._device = Memory(self._gpu, _roomy(size))
+        return self._device.address
 
 
 class Slot:
-    """A captured graph ignores later bindings, so each slot binds once and has a graph id of its own."""
+    """With two of these, one request's copy and upload overlap the last one's compute."""
 
-    def __init__(
-        self, session: Any, request: Request, outputs: Layout, streams: Streams, device: int, graph_id: int
-    ) -> None:
-        self.session, self.streams = session, streams
-        scalar = (), np.dtype(np.float32)
-        self.inputs = Block(
-            {"conf": scalar, "iou": scalar, "images": (request.shape, np.dtype(np.uint8))}, mirrored=True
-        )
-        self.results = Block(
-            {name: item for name, item in outputs.items() if name not in DECODED_OUTPUTS}, mirrored=True
-        )
-        self.candidates = Block({name: outputs[name] for name in DECODED_OUTPUTS}, mirrored=False)
-        self.binding = session.io_binding()
-        self.inputs.bind(self.binding.bind_input, device)
-        self.results.bind(self.binding.bind_output, device)
-        self.candidates.bind(self.binding.bind_output, device)
-        self.options = run_options(graph_id)
-        self.options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        self.uploaded, self.done = Event(), Event()
+    def __init__(self, gpu: Gpu) -> None:
+        self.frames = Buffers(gpu)
+        self.header = Buffers(gpu)  # the thresholds, and whatever else a provider tells the GPU about a request
+        self.results = Buffers(gpu)
+        self.uploaded = Event(gpu)
+        self.frames_read = Event(gpu)  # after this, the caller may write to its frames again
+        self.done = Event(gpu)
 
-    def launch(self, request: Request, copiers: Executor) -> None:
-        """Queue the request and return without waiting for it."""
-        inputs, results, (upload, compute) = self.inputs, self.results, self.streams
-        inputs.host["conf"][...], inputs.host["iou"][...] = request.conf, request.iou
-        on_device = isinstance(request.frames[0], DeviceFrame)
-        if not on_device:  # one core copies more slowly than the GPU detects, so a batch is shared out
-            list((copiers.map if len(request.frames) > 1 else map)(np.copyto, inputs.host["images"], request.frames))
-        size = inputs.offsets["images"] if on_device else inputs.size
-        upload.copy(inputs.device.address, inputs.pinned.ctypes.data, size, cudart.TO_DEVICE)
-        if on_device:
-            gather_frames(request.frames, inputs.address("images"), upload)
-        upload.record(self.uploaded)
-        compute.follow(self.uploaded)
-        self.session.run_with_iobinding(self.binding, self.options)
-        compute.copy(results.pinned.ctypes.data, results.device.address, results.size, cudart.TO_HOST)
-        compute.record(self.done)
-
-    def wait(self) -> list[NDArray[Any]]:
-        """The results, as views that the next launch overwrites."""
-        self.done.wait()
-        return list(self.results.host.values())
-
-    def fetch_candidates(self, index: int) -> list[NDArray[Any]]:
-        arrays = []
-        for name, (shape, dtype) in self.candidates.layout.items():
-            arrays.append(array := np.empty(shape[1:], dtype))
-            source = self.candidates.address(name) + index * array.nbytes
-            self.streams.upload.copy(array.ctypes.data, source, array.nbytes, cudart.TO_HOST)
-        self.streams.upload.wait()
-        return arrays
+    def upload(self, uploads: Sequence[Upload], stream: Stream, copiers: Executor) -> list[int]:
+        """Queue the frames, one after another in device memory, and return their addresses."""
+        sizes = [math.prod(upload.shape) for upload in uploads]
+        base = self.frames.device(sum(sizes))
+        addresses = []
+        pieces: list[_Piece] = []
+        offset = 0
+        for upload, size in zip(uploads, sizes, strict=True):
+            addresses.append(base + offset)
+            if upload.pinned:
+                stream.upload(base + offset, upload.pixels)
+            else:
+                staged = self.frames.host(sum(sizes))[offset : offset + size].reshape(upload.shape)
+                count = 1 if len(uploads) > 1 else min(8, -(-size // PIECE_BYTES))
+                pieces += _split(_Piece(upload, staged, base + offset), count)
+            offset += size
+        for piece in copiers.map(_stage, pieces) if sum(sizes) >= THREADED_BYTES else map(_stage, pieces):
+            stream.upload(piece.address, piece.staged)
+        stream.record(self.uploaded)
+        return addresses
 
 
-def gather_frames(frames: Sequence[DeviceFrame], target: int, stream: Stream) -> None:
-    """Copy frames side by side within the GPU, and wait, so that their owner may write to them again."""
-    size = math.prod(frames[0].shape)
-    for index, frame in enumerate(frames):
-        stream.copy(target + index * size, frame.value.data_ptr(), size, cudart.ON_DEVICE)
-    stream.wait()
+class Layout:
+    """Where named tensors lie in one block of memory, so that one copy moves several."""
+
+    def __init__(self, tensors: dict[str, tuple[tuple[int, ...], np.dtype[Any]]]) -> None:
+        self.tensors = tensors
+        self.offsets: dict[str, int] = {}
+        self.size = 0
+        for name, (shape, dtype) in tensors.items():
+            self.offsets[name] = self.size
+            self.size += -(-math.prod(shape) * dtype.itemsize // 256) * 256
+
+    def view(self, name: str, memory: NDArray[np.uint8]) -> NDArray[Any]:
+        shape, dtype = self.tensors[name]
+        return np.ndarray(shape, dtype, memory, self.offsets[name])
 
 
-def run_options(graph_id: int) -> Any:
-    """A graph id of -1 runs without capturing."""
-    options = ort.RunOptions()
-    options.add_run_config_entry("gpu_graph_id", str(graph_id))
-    return options
+def _roomy(size: int) -> int:
+    """Rounded up by at most a quarter, so that slowly growing frames do not allocate on every call."""
+    step = max(256, 1 << max(0, size.bit_length() - 3))
+    return -(-size // step) * step
+
+
+def _split(whole: _Piece, count: int) -> Iterator[_Piece]:
+    pixels, rows, _ = whole.source
+    step = -(-len(whole.staged) // count)
+    for start in range(0, len(whole.staged), step):
+        part = slice(start, start + step)
+        source = Upload(pixels[part]) if rows is None else Upload(pixels, rows[part])
+        yield _Piece(source, whole.staged[part], whole.address + start * whole.staged.strides[0])
+
+
+def _stage(piece: _Piece) -> _Piece:
+    pixels, rows, _ = piece.source
+    if rows is None:
+        np.copyto(piece.staged, pixels)
+    elif pixels.flags.c_contiguous:
+        np.take(pixels, rows, 0, piece.staged, "clip")  # with "raise", numpy goes through a buffer of its own
+    else:
+        piece.staged[...] = pixels[rows]  # `take` would first make the whole frame contiguous
+    return piece

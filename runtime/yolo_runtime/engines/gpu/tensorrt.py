@@ -1,70 +1,125 @@
-"""onnxruntime's TensorRT provider, with shape profiles and an engine cache."""
+"""TensorRT on its own API, replaying a captured graph for as long as the frames keep their shape."""
 
-import ctypes
-import hashlib
-import json
-import logging
-import os
-from collections.abc import Mapping
+import functools
 from pathlib import Path
-from typing import Any
 
-from yolo_runtime.engines.diagnosis import TENSORRT_LIBRARY
-from yolo_runtime.engines.gpu import cudart
-from yolo_runtime.engines.gpu.cuda import CudaEngine, cuda_provider
-from yolo_runtime.engines.sessions import open_session, ort, session_options
-from yolo_runtime.metadata import ModelInfo
+import numpy as np
 
-log = logging.getLogger("yolo")
-LEAST_SIDE_LIMIT = 2048
-KEPT_ENGINES = 4
+from yolo_runtime.engines.engine import EngineOptions, Input, Pending, Request
+from yolo_runtime.engines.gpu.driver import Gpu, Graph, Stream
+from yolo_runtime.engines.gpu.slots import Buffers, Layout, Slot
+from yolo_runtime.engines.gpu.tensorrt_build import EngineCache, Profile, load_tensorrt
+from yolo_runtime.engines.gpu.whole_file import WholeFileEngine
+from yolo_runtime.engines.onnx_file import read_model
+from yolo_runtime.engines.self_check import check_engine, check_frame
+from yolo_runtime.errors import YoloError
+from yolo_runtime.metadata import DECODED_OUTPUTS
 
-
-def engine_options(info: ModelInfo, shape: tuple[int, ...]) -> dict[str, object]:
-    """Build options whose profile covers `shape` and its like: an engine takes minutes, so each serves many sizes."""
-    batch = 1 << (shape[0] - 1).bit_length()
-    height, width = (max(LEAST_SIDE_LIMIT, 1 << (side - 1).bit_length()) for side in shape[1:3])
-    return {
-        "trt_fp16_enable": info.precision != "fp32",
-        "trt_int8_enable": info.precision == "int8",
-        "trt_profile_min_shapes": "images:1x1x1x3",
-        "trt_profile_opt_shapes": f"images:{batch}x720x1280x3",
-        "trt_profile_max_shapes": f"images:{batch}x{height}x{width}x3",
-    }
+LOADED_ENGINES = 4
 
 
-def cache_folder(model: bytes, options: Mapping[str, object], versions: Mapping[str, object], gpu: str) -> Path:
-    """onnxruntime would reuse an engine after any of these changed, so each combination gets its own folder."""
-    key = json.dumps([hashlib.sha256(model).hexdigest(), options, versions, gpu], sort_keys=True)
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return root / "yolov3-deploy" / "tensorrt" / hashlib.sha256(key.encode()).hexdigest()[:32]
+class Runner:
+    """One engine and its context. A graph holds only while the context keeps its shape, so there is one at a time."""
+
+    def __init__(self, gpu: Gpu, stream: Stream, path: Path, output_names: list[str]) -> None:
+        self._trt, logger = load_tensorrt()
+        self._runtime = self._trt.Runtime(logger)
+        self._engine = self._runtime.deserialize_cuda_engine(path.read_bytes())
+        if self._engine is None:
+            raise YoloError(f"{path}: TensorRT cannot load this engine; delete it, and it will be built again")
+        # Left to itself, a context allocates for the profile's largest frames.
+        self._context = self._engine.create_execution_context(self._trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+        if self._context is None:
+            raise YoloError(f"{path}: TensorRT cannot run on the {gpu}; use the fused or cuda provider")
+        self._path = path
+        self._stream = stream
+        self._output_names = output_names
+        self._buffers = [Buffers(gpu) for _ in range(3)]
+        self._graph: Graph | None = None
+        self._runs = 0  # at this shape
+        self.inputs = self.outputs = Layout({})
+        self.input_address = self.output_address = 0
+
+    def prepare(self, inputs: Layout) -> None:
+        if inputs.tensors == self.inputs.tensors:
+            return
+        self._stream.wait()  # the last request may still be using the context and the memory
+        self._graph = None
+        self._runs = 0
+        self.inputs = Layout({})  # until all of it has worked
+        context = self._context
+        if not context.set_input_shape("images", inputs.tensors["images"][0]):
+            raise YoloError(f"{self._path}: this engine does not take frames of {inputs.tensors['images'][0]}")
+        self.outputs = Layout({name: self._described(name) for name in self._output_names})
+        work_size = context.update_device_memory_size_for_shapes()
+        sizes = inputs.size, self.outputs.size, work_size
+        self.input_address, self.output_address, work = map(Buffers.device, self._buffers, sizes)
+        context.set_device_memory(work, work_size)
+        for layout, address in ((inputs, self.input_address), (self.outputs, self.output_address)):
+            for name, offset in layout.offsets.items():
+                context.set_tensor_address(name, address + offset)
+        self.inputs = inputs
+
+    def enqueue(self) -> None:
+        """The first run at a shape does TensorRT's lazy set-up, which cannot be captured. The second is captured."""
+        execute = functools.partial(self._context.execute_async_v3, self._stream.address)
+        self._runs += 1
+        if self._runs == 2:
+            self._graph = self._stream.capture(execute)
+        if self._graph:
+            self._stream.launch(self._graph)
+        elif not execute():
+            raise YoloError(f"{self._path}: TensorRT failed to run it, for the reason above; use the cuda provider")
+
+    def _described(self, name: str) -> tuple[tuple[int, ...], np.dtype]:
+        dtype = self._trt.nptype(self._engine.get_tensor_dtype(name))
+        return tuple(self._context.get_tensor_shape(name)), np.dtype(dtype)
 
 
-class TensorRtEngine(CudaEngine):
-    """It shares CUDA's buffers and streams, but captures no graph: the provider holds one per session, not per slot."""
+class TensorRtEngine(WholeFileEngine):
+    """Loading builds the engine for single frames. Batches are split to fit the engines that `warm` has built."""
 
-    def _general_session(self, shape: tuple[int, ...]) -> Any:
-        options = engine_options(self.info, shape)
-        profile = options["trt_profile_max_shapes"]
-        session = self._sessions.pop(profile, None) or self._build(options)
-        self._sessions = dict([*self._sessions.items(), (profile, session)][-KEPT_ENGINES:])
-        return session
+    def __init__(self, options: EngineOptions) -> None:
+        super().__init__(options)
+        self._cache = EngineCache(read_model(self.path), self.info, str(self.gpu), self.path)
+        self._built = self._cache.profiles()
+        self._runners: dict[Profile, Runner] = {}  # least recently used first
+        height, width, _ = check_frame(self.info).shape
+        with self.gpu:
+            self._runner(Profile.covering(self.info, 1, height, width))
+        check_engine(self, f"TensorRT on the {self.gpu}")
 
-    def _lasting_session(self, shape: tuple[int, ...]) -> Any:
-        return self._general_session(shape)
+    def batch_limit(self, frame: Input) -> int:
+        largest = max((profile.batch for profile in self._built if profile.covers(1, *frame.size)), default=1)
+        return min(largest, super().batch_limit(frame))
 
-    def _build(self, options: dict[str, object]) -> Any:
-        versions = {"onnxruntime": ort.__version__, "tensorrt": ctypes.CDLL(TENSORRT_LIBRARY).getInferLibVersion()}
-        folder = cache_folder(self._model, options, versions, cudart.device_identity(self.device))
-        if not any(folder.glob("*.engine")):
-            log.warning("%s: building a TensorRT engine, which can take minutes; it is kept in %s", self.path, folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        stream = self.streams.compute.address
-        options = options | {"device_id": self.device, "user_compute_stream": str(stream)}
-        options |= {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(folder)}
-        options |= {"trt_timing_cache_enable": True, "trt_timing_cache_path": str(folder)}
-        providers = [
-            ("TensorrtExecutionProvider", options),
-            cuda_provider(self.info, self.device, stream, capture=False),
-        ]
-        return open_session(self._model, providers, session_options(threads=1))
+    def warm(self, request: Request) -> None:
+        batch = min(len(request.frames), super().batch_limit(request.frames[0]))
+        with self.gpu, self.queueing:
+            self._runner(self._profile(batch, *request.frames[0].size))
+        super().warm(request)
+
+    def enqueue(self, request: Request, slot: Slot) -> Pending:
+        frames = self.upload(request, slot)
+        with self.queueing:
+            runner = self._runner(self._profile(*request.shape[:3]))
+            runner.prepare(self.input_layout(request.shape))
+            self.fill_inputs(request, slot, frames, runner.inputs, runner.input_address)
+            runner.enqueue()
+            return self.fetch_outputs(request, slot, runner.outputs, runner.output_address)
+
+    def _profile(self, batch: int, height: int, width: int) -> Profile:
+        """The smallest that has been built for such frames, or else a new one."""
+        fitting = [profile for profile in self._built if profile.covers(batch, height, width)]
+        return min(fitting) if fitting else Profile.covering(self.info, batch, height, width)
+
+    def _runner(self, profile: Profile) -> Runner:
+        runner = self._runners.pop(profile, None)
+        if runner is None:
+            runner = Runner(self.gpu, self.compute, self._cache.path(profile), [*self.outputs, *DECODED_OUTPUTS])
+            self._built = self._cache.profiles()
+        self._runners[profile] = runner
+        if len(self._runners) > LOADED_ENGINES:
+            self.compute.wait()
+            del self._runners[next(iter(self._runners))]
+        return runner

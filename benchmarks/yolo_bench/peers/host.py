@@ -26,11 +26,13 @@ class Window(NamedTuple):
     height: int
 
 
-def window(setup: Setup, frame: Pixels) -> Window:
-    (rows, columns), (height, width) = setup.shape, frame.shape[:2]
+def window(setup: Setup, frame: Any) -> Window:
+    rows, columns = setup.shape
+    height, width, _ = frame.shape
     if not setup.letterbox:
         return Window(0, 0, columns, rows)
-    across, down = max(1, min(columns, width * rows // height)), max(1, min(rows, height * columns // width))
+    across = max(1, min(columns, width * rows // height))
+    down = max(1, min(rows, height * columns // width))
     return Window((columns - across) // 2, (rows - down) // 2, across, down)
 
 
@@ -40,13 +42,23 @@ def blob(setup: Setup, frames: Sequence[Pixels]) -> Floats:
     for planes, frame in zip(pixels, frames, strict=True):
         at = window(setup, frame)
         small = cv2.resize(frame, (at.width, at.height))
-        for plane, channel in zip(
-            planes, cv2.split(cv2.cvtColor(small, cv2.COLOR_RGB2GRAY) if setup.grey else small), strict=True
-        ):
-            np.multiply(
-                channel, np.float32(1 / 255), out=plane[at.top : at.top + at.height, at.left : at.left + at.width]
-            )
+        channels = cv2.split(cv2.cvtColor(small, cv2.COLOR_RGB2GRAY) if setup.grey else small)
+        inside = planes[:, at.top : at.top + at.height, at.left : at.left + at.width]
+        for plane, channel in zip(inside, channels, strict=True):
+            np.multiply(channel, np.float32(1 / 255), out=plane)
     return pixels
+
+
+def priors(setup: Setup) -> Floats:
+    """(boxes, 6) over all heads: each box's least centre, the span of its centre, and its anchor."""
+    tables = []
+    for head in setup.heads:
+        stride = np.array(head.stride[::-1])
+        rows, columns = (side // step for side, step in zip(setup.shape, head.stride, strict=True))
+        cells = np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), -1)[:, :, None]
+        parts = (cells - (head.scale_x_y - 1) / 2) * stride, stride * head.scale_x_y, np.array(head.anchors)
+        tables.append(np.concatenate(np.broadcast_arrays(*parts), -1).reshape(-1, 6))
+    return np.concatenate(tables).astype(np.float32)
 
 
 def objectness_floor(setup: Setup, conf: float) -> float:
@@ -77,11 +89,13 @@ def from_survivors(
 def suppress(setup: Setup, boxes: Floats, scores: Floats, frame: Pixels, conf: float) -> Detections:
     """`boxes` are centre xy, width and height in network pixels, and `scores` is (n, classes)."""
     rows, class_ids = np.nonzero(scores > conf)
-    best, sizes = scores[rows, class_ids], boxes[rows, 2:]
+    best = scores[rows, class_ids]
+    sizes = boxes[rows, 2:]
     corners = boxes[rows, :2] - sizes / 2
     kept = cv2.dnn.NMSBoxesBatched(np.hstack([corners, sizes]).astype(float), best, class_ids.astype(np.int32), 0, IOU)
     kept = np.array(kept, int)[:MAX_DETECTIONS]
-    at, limit = window(setup, frame), np.tile(frame.shape[1::-1], 2)
+    at = window(setup, frame)
+    limit = np.tile([frame.shape[1], frame.shape[0]], 2)
     xyxy = (np.hstack([corners, corners + sizes])[kept] - np.tile(at[:2], 2)) * limit / np.tile(at[2:], 2)
     return Detections(xyxy.clip(0, limit).astype(np.float32), best[kept], class_ids[kept], setup.names)
 
@@ -91,8 +105,5 @@ def _decode(head: Head, where: Any, rows: Any) -> tuple[Any, Floats, Floats]:
     active = rows if head.new_coords else 1 / (1 + np.exp(-rows.clip(-60, 60)))
     centres = (where[:, [2, 1]] + active[:, :2] * head.scale_x_y - (head.scale_x_y - 1) / 2) * head.stride[::-1]
     factors = 4 * rows[:, 2:4] ** 2 if head.new_coords else np.exp(rows[:, 2:4])
-    return (
-        where[:, 0],
-        np.hstack([centres, factors * np.array(head.anchors)[where[:, 3]]]),
-        active[:, 4:5] * active[:, 5:],
-    )
+    sizes = factors * np.array(head.anchors)[where[:, 3]]
+    return where[:, 0], np.hstack([centres, sizes]), active[:, 4:5] * active[:, 5:]

@@ -8,14 +8,18 @@ from typing import Any
 
 import onnx_ir as ir
 
-from yolo_bench import host
+from yolo_bench.peers import host
 from yolo_bench.recover import recover_model
 from yolo_bench.setup import Head, Setup
+from yolo_export.export import export_onnx
 from yolo_export.graph import rewrites
 from yolo_export.graph.editing import forget_the_trace, nodes_of, tidy
 from yolo_export.graph.trace import trace_network
 from yolo_export.int8.quantise import hidden_convolutions
+from yolo_export.options import ExportOptions
 from yolo_export.quiet import muted
+from yolo_runtime.choices import Precision
+from yolo_runtime.engines.gpu.tensorrt_build import build_graph
 from yolo_runtime.engines.openvino import import_openvino
 from yolo_runtime.images import Pixels
 from yolov3.loading.weights import write_weights
@@ -23,13 +27,15 @@ from yolov3.loading.weights import write_weights
 
 class PeerFiles:
     def __init__(self, path: Path, folder: Path) -> None:
-        self.model, self.folder = recover_model(path), folder
+        self.model = recover_model(path)
+        self.folder = folder
         self._traced: ir.Graph | None = None
         (folder / "model.cfg").write_text(str(self.model.cfg), encoding="utf-8")
         write_weights(folder / "model.weights", self.model.network)
 
     def setup(self, ours: Setup, shape: tuple[int, int]) -> Setup:
-        fit, cfg = self.model.fit, self.model.cfg
+        fit = self.model.fit
+        cfg = self.model.cfg
         heads = tuple(Head(head.stride, head.anchors, head.scale_x_y, head.new_coords) for head in cfg.heads)
         described = replace(ours, folder=self.folder, shape=shape, heads=heads, names=tuple(self.model.names))
         return replace(described, letterbox=fit.letterbox, fill=fit.fill, grey=fit.grey)
@@ -38,15 +44,25 @@ class PeerFiles:
         """Write what this peer needs at the setup's shape."""
         if peer == "OpenCV DNN":
             # Its [yolo] layer would otherwise zero scores under 0.2 and run an NMS of its own.
-            cfg = self.model.cfg.with_layers(
-                {n: {"thresh": 0, "nms_threshold": 0} for n in self.model.cfg.head_indices}
-            )
+            cfg = self.model.cfg
+            cfg = cfg.with_layers({index: {"thresh": 0, "nms_threshold": 0} for index in cfg.head_indices})
             setup.file("opencv", ".cfg").write_text(str(cfg), encoding="utf-8")
+        elif peer == "TensorRT":
+            self._plain(setup)
+            engine = build_graph(setup.file("plain").read_bytes(), None, setup.file("plain"))
+            setup.file("plain", ".engine").write_bytes(engine)
         elif peer.startswith(("onnxruntime", "OpenVINO")):
             graph = self._plain(setup)
             if peer.endswith("int8"):
                 inputs = [host.blob(setup, [frame] * setup.batch) for frame in calibration]
                 (_nncf if "NNCF" in peer else _stock_int8)(setup, graph, inputs)
+
+    def ours_for_tensorrt(self, precision: Precision) -> Path:
+        path = self.folder / "tensorrt.onnx"
+        if not path.exists():
+            with muted():
+                export_onnx(self.model, path, ExportOptions(precision, "tensorrt"))
+        return path
 
     def _plain(self, setup: Setup) -> ir.Graph:
         """The traced network with batch norm folded and a fixed shape, as export scripts usually make it."""
@@ -57,7 +73,7 @@ class PeerFiles:
         if setup.precision == "fp16" and setup.on_gpu:
             rewrites.to_half(graph)
         model = tidy(graph)
-        forget_the_trace(graph)
+        forget_the_trace(model)
         graph.inputs[0].shape = ir.Shape([setup.batch, self.model.cfg.channels, *setup.shape])
         for output, head in zip(graph.outputs, self.model.cfg.heads, strict=True):
             grid = (side // stride for side, stride in zip(setup.shape, head.stride, strict=True))
@@ -92,7 +108,6 @@ def _nncf(setup: Setup, graph: ir.Graph, inputs: Sequence[Any]) -> None:
     import nncf
 
     nncf.disable_logging()
-    model = nncf.quantize(
-        openvino.Core().read_model(setup.file("plain")), nncf.Dataset(inputs), subset_size=len(inputs)
-    )
+    plain = openvino.Core().read_model(setup.file("plain"))
+    model = nncf.quantize(plain, nncf.Dataset(inputs), subset_size=len(inputs))
     openvino.save_model(model, setup.file("nncf", ".xml"), compress_to_fp16=False)

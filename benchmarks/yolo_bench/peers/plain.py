@@ -1,0 +1,55 @@
+"""Peers that run a plain export of the network, with the fit and NMS on the host."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+
+from yolo_bench.peers import host
+from yolo_bench.setup import Contender, Setup
+from yolo_runtime import Detections
+from yolo_runtime.images import Pixels
+
+
+def onnxruntime(setup: Setup) -> Contender:
+    from yolo_runtime.engines.sessions import CPU, open_session, session_options
+
+    tuned = {
+        "prefer_nhwc": int(setup.precision == "fp16"),
+        "use_tf32": int(setup.precision != "fp32"),
+        "fuse_conv_bias": 1,
+    }
+    provider = ("CUDAExecutionProvider", tuned) if setup.on_gpu else CPU
+    path = setup.file("ort-int8" if setup.precision == "int8" else "plain")
+    session = open_session(path, [provider], session_options(one_shape_flat_out=True))
+    return _around(setup, lambda pixels: session.run(None, {"pixels": pixels}))
+
+
+def openvino(setup: Setup) -> Contender:
+    from yolo_runtime.engines.openvino import compile_options, import_openvino
+
+    path = setup.file("nncf", ".xml") if setup.precision == "int8" else setup.file("plain")
+    request = import_openvino().Core().compile_model(path, "CPU", compile_options()).create_infer_request()
+    return _around(setup, lambda pixels: request.infer([pixels], share_inputs=True, share_outputs=True).to_tuple())
+
+
+def opencv_dnn(setup: Setup) -> Contender:
+    net = cv2.dnn.readNetFromDarknet(str(setup.file("opencv", ".cfg")), str(setup.folder / "model.weights"))
+    layers = net.getUnconnectedOutLayersNames()
+    scale = np.tile(setup.shape[::-1], 2)
+
+    def detect(frames: Sequence[Pixels], conf: float) -> list[Detections]:
+        net.setInput(host.blob(setup, frames))
+        heads = [rows.reshape(len(frames), -1, rows.shape[-1]) for rows in net.forward(layers)]
+        found = []
+        for n, frame in enumerate(frames):
+            passing = np.concatenate([rows[n][rows[n, :, 4] > conf] for rows in heads])
+            found.append(host.suppress(setup, passing[:, :4] * scale, passing[:, 5:], frame, conf))
+        return found
+
+    return detect
+
+
+def _around(setup: Setup, network: Callable[[Any], Sequence[Any]]) -> Contender:
+    return lambda frames, conf: host.from_maps(setup, network(host.blob(setup, frames)), frames, conf)

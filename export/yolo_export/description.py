@@ -1,0 +1,70 @@
+"""What the file will say about itself: the options, the table of layers, and the self-check's result."""
+
+import logging
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from yolo_export.graph.assemble import weight_names
+from yolo_export.options import ExportOptions
+from yolo_runtime.engines import self_check
+from yolo_runtime.engines.cpu import CpuEngine
+from yolo_runtime.engines.diagnosis import problem
+from yolo_runtime.engines.engine import EngineOptions
+from yolo_runtime.metadata import ModelInfo
+from yolov3.cfg import Cfg
+from yolov3.cfg.layers import Convolutional, Yolo
+from yolov3.loading.weights import checksum
+from yolov3.nn.model import Model
+
+log = logging.getLogger("yolo")
+TRAINING_KEYS = ("batch_norm", "probability", "ignore_thresh", "all_anchors", "mask", "classes")
+
+
+def describe(model: Model, options: ExportOptions) -> ModelInfo:
+    target = options.target or ("cpu" if options.precision == "int8" or problem("cuda") else "cuda")
+    log.info("target: %s%s", target, "" if options.target else ", the best here; --target overrides it")
+    cfg = model.cfg
+    return ModelInfo(
+        names=list(model.names),
+        width=cfg.width,
+        height=cfg.height,
+        fit="letterbox" if cfg.letterbox else "stretch",
+        precision=options.precision or ("fp32" if target == "cpu" else "fp16"),
+        target=target,
+        outputs=options.outputs,
+        max_detections=options.max_detections,
+        source_sha256=checksum(model.network),
+        cfg=str(cfg),
+        conf=options.conf,
+        iou=options.iou,
+        fixed_thresholds=options.fixed_thresholds and options.outputs == "detections",
+        channels=cfg.channels,
+        stride=cfg.stride,
+        fill=cfg.fill,
+        layers=layer_table(cfg),
+        trained_on=dict(model.trained_on),
+    )
+
+
+def layer_table(cfg: Cfg) -> list[dict[str, Any]]:
+    table = []
+    for index, (layer, section) in enumerate(zip(cfg.layers, cfg.sections[1:], strict=True)):
+        row = {"kind": section.name} | {key: value for key, value in asdict(layer).items() if key not in TRAINING_KEYS}
+        if isinstance(layer, Convolutional):
+            row["kernel"], row["bias"] = weight_names(index)
+        if isinstance(layer, Yolo):
+            row["anchors"] = layer.anchors
+        table.append(row)
+    return table
+
+
+def expected_result(model: Model, info: ModelInfo, path: Path) -> list[list[float]]:
+    """PyTorch's for a float file. int8 may differ from that by design, so there it is the file's own, on the CPU."""
+    if info.outputs != "detections" or (info.precision == "int8" and not info.fixed_nms):
+        return []
+    if info.precision == "int8":
+        engine = CpuEngine(EngineOptions(path, info, self_check.ROWS))
+        return self_check.as_rows(engine.run(self_check.check_request(info, conf=0))[0])
+    best_only = replace(model, max_detections=self_check.ROWS)
+    return self_check.as_rows(best_only.detect(self_check.check_frame(info), 0, self_check.NO_SUPPRESSION))

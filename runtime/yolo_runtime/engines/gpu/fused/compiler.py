@@ -1,0 +1,59 @@
+"""Compiling kernels for a GPU generation, with no GPU. It runs as a process of its own, started by `kernel_cache`.
+
+So the app never imports Triton, whose compiler takes hundreds of megabytes and has process-wide settings.
+"""
+
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from yolo_runtime.engines.gpu.fused import kernels, nms_kernels
+from yolo_runtime.engines.gpu.fused.kernel_cache import SCRATCH_ARGUMENTS, Binary, write_binary
+from yolo_runtime.engines.gpu.fused.launches import WARPS, Variant
+from yolo_runtime.support.threads import usable_cores
+
+# Promised to be multiples of 16, like the pointers. Without this, loads are neither wide nor pipelined.
+ALIGNED = {
+    "convolve": ("filters", "channels", "residual_pitch", "out_pitch"),
+    "slide": ("channels", "pitch", "out_pitch"),
+    "combine": ("channels", "pitch", "other_pitch", "out_pitch"),
+    "average": ("channels", "pitch", "out_pitch"),
+}
+
+
+def kernel_function(name: str) -> Any:
+    return getattr(kernels, name, None) or getattr(nms_kernels, name)
+
+
+def compile_variant(variant: Variant, generation: int) -> Binary:
+    function = kernel_function(variant.kernel)
+    constants = dict(variant.constants)
+    types = dict(zip([name for name in function.arg_names if name not in constants], variant.types, strict=True))
+    signature = {name: types.get(name, "constexpr") for name in function.arg_names}
+    aligned = [name for name, kind in types.items() if kind[0] == "*" or name in ALIGNED.get(variant.kernel, ())]
+    attributes = {(function.arg_names.index(name),): [["tt.divisibility", 16]] for name in aligned}
+    source = triton.compiler.ASTSource(function, signature, constants, attributes)
+    options = {"num_warps": WARPS, "num_stages": variant.stages}
+    compiled = triton.compile(source, GPUTarget("cuda", generation, 32), options)
+
+    # We launch these ourselves, so a Triton that calls its kernels in another way must be refused, not guessed at.
+    parameters = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0].count(".param")
+    metadata = compiled.metadata
+    if parameters != len(types) + SCRATCH_ARGUMENTS or metadata.global_scratch_size or metadata.num_warps != WARPS:
+        raise RuntimeError(f"Triton {triton.__version__} launches its kernels in a way that we do not know")
+    return Binary(compiled.asm["cubin"], metadata.shared)
+
+
+def _compile_into(order: list[Any]) -> None:
+    path, generation, variant = order
+    write_binary(Path(path), compile_variant(Variant(*variant), generation))
+
+
+if __name__ == "__main__":
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        list(pool.map(_compile_into, json.load(sys.stdin)))

@@ -1,0 +1,75 @@
+"""Compiled kernels in the cache folder, and having the missing ones compiled."""
+
+import hashlib
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from yolo_runtime.engines.diagnosis import installed_version
+from yolo_runtime.engines.gpu.fused.launches import Variant
+from yolo_runtime.errors import YoloError
+from yolo_runtime.support.files import cache_folder, replacing
+
+log = logging.getLogger("yolo")
+SOURCES = ("kernels.py", "nms_kernels.py", "compiler.py", "launches.py")
+SCRATCH_ARGUMENTS = 2  # pointers that Triton appends to every kernel's, and that ours never read
+DIGEST_BYTES = 32
+
+
+class Binary(NamedTuple):
+    cubin: bytes
+    shared_bytes: int
+
+
+def load_binaries(variants: Iterable[Variant], generation: int) -> dict[Variant, Binary]:
+    sources = [Path(__file__).with_name(name).read_text(encoding="utf-8") for name in SOURCES]
+    folder = cache_folder() / "fused" / _digest([sources, installed_version("triton"), generation])
+    paths = {variant: folder / f"{variant.kernel}-{_digest(variant)}.kernel" for variant in variants}
+    binaries = {variant: binary for variant, path in paths.items() if (binary := read_binary(path))}
+    if missing := {variant: path for variant, path in paths.items() if variant not in binaries}:
+        log.info("fused: compiling %d kernels for this GPU, once; they are kept in %s", len(missing), folder)
+        compile_variants(missing, generation)
+        binaries |= {variant: binary for variant, path in missing.items() if (binary := read_binary(path))}
+    return binaries
+
+
+def compile_variants(paths: Mapping[Variant, Path], generation: int) -> None:
+    orders = [(str(path), generation, variant) for variant, path in paths.items()]
+    with tempfile.TemporaryDirectory() as triton_cache:
+        settings = {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": triton_cache, "TRITON_INTERPRET": "0"}
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", f"{__package__}.compiler"],
+            input=json.dumps(orders),
+            env=os.environ | settings,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+    if done.returncode:
+        cause = " ".join(done.stderr.strip().splitlines()[-1:])[-300:] or f"status {done.returncode}"
+        raise YoloError(f"fused: its kernels did not compile for sm {generation} ({cause}); use the cuda provider")
+
+
+def write_binary(path: Path, binary: Binary) -> None:
+    content = binary.shared_bytes.to_bytes(4) + binary.cubin
+    with replacing(path) as scratch:
+        scratch.write_bytes(hashlib.sha256(content).digest() + content)
+
+
+def read_binary(path: Path) -> Binary | None:
+    """None if it is absent or damaged: the driver takes a cubin on trust, without even its length."""
+    stored = path.read_bytes() if path.is_file() else b""
+    content = stored[DIGEST_BYTES:]
+    if hashlib.sha256(content).digest() != stored[:DIGEST_BYTES]:
+        return None
+    return Binary(content[4:], int.from_bytes(content[:4]))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]

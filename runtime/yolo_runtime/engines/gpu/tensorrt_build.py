@@ -1,0 +1,111 @@
+"""Building and caching TensorRT engines. TensorRT 10, 11 and TensorRT-RTX all take the same calls."""
+
+import functools
+import hashlib
+import importlib
+import json
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from yolo_runtime.engines.diagnosis import tensorrt_module, tensorrt_problem
+from yolo_runtime.errors import YoloError
+from yolo_runtime.metadata import ModelInfo
+from yolo_runtime.support.files import cache_folder, replacing
+
+log = logging.getLogger("yolo")
+USUAL_FRAME = (720, 1280)
+SIDE_ALONE = 4096  # every engine for single frames takes this,
+SIDE_IN_BATCH = 2048  # and every one for batches this
+MOST_VALUES = (1 << 31) - 1  # in one tensor
+
+
+class Profile(NamedTuple):
+    """The largest input of an engine. A build takes minutes, so each serves many sizes."""
+
+    batch: int
+    height: int
+    width: int
+
+    @classmethod
+    def covering(cls, info: ModelInfo, batch: int, height: int, width: int) -> "Profile":
+        if info.frame:
+            return cls(1, info.frame[1], info.frame[0])
+        least = SIDE_ALONE if batch == 1 else SIDE_IN_BATCH
+        profile = cls(_power_of_two(batch), max(least, _power_of_two(height)), max(least, _power_of_two(width)))
+        if 3 * profile.batch * profile.height * profile.width > MOST_VALUES:
+            raise YoloError(f"frame: {batch} of {width} x {height} are too many pixels for TensorRT; use fewer")
+        return profile
+
+    def covers(self, batch: int, height: int, width: int) -> bool:
+        return batch <= self.batch and height <= self.height and width <= self.width
+
+
+@functools.cache
+def load_tensorrt() -> tuple[Any, Any]:
+    """The module, and the one logger that it takes for the life of the process."""
+    if cause := tensorrt_problem():
+        raise YoloError(f"provider tensorrt: {cause}")
+    trt = importlib.import_module(str(tensorrt_module()))
+    if trt.__name__ == "tensorrt" and int(trt.__version__.partition(".")[0]) < 10:
+        raise YoloError(f"provider tensorrt: version {trt.__version__} is too old; install TensorRT 10 or later")
+    return trt, trt.Logger(trt.Logger.ERROR)
+
+
+def build_engine(model: bytes, info: ModelInfo, profile: Profile, name: Path) -> bytes:
+    if not info.fixed_nms:
+        raise YoloError(f"{name}: TensorRT cannot capture a CPU file's NMS; export it with --target tensorrt")
+    return build_graph(model, None if info.frame else profile, name)
+
+
+def build_graph(model: bytes, profile: Profile | None, name: Path) -> bytes:
+    """Strongly typed, so each node keeps the file's type: in fp16, NMS would overflow on a box of 256 x 256.
+
+    A graph with fixed shapes needs no `profile`.
+    """
+    trt, logger = load_tensorrt()
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse(model):
+        raise YoloError(f"{name}: TensorRT cannot parse it ({parser.get_error(0)}); export it with --target tensorrt")
+    config = builder.create_builder_config()
+    config.clear_flag(trt.BuilderFlag.TF32)  # it would round the fit's weights, and break an fp32 file's parity
+    if profile:
+        sizes = builder.create_optimization_profile()
+        sizes.set_shape("images", (1, 1, 1, 3), (profile.batch, *USUAL_FRAME, 3), (*profile, 3))
+        config.add_optimization_profile(sizes)
+    engine = builder.build_serialized_network(network, config)
+    if engine is None:
+        raise YoloError(f"{name}: TensorRT cannot build it, for the reason above; use the fused or cuda provider")
+    return bytes(engine)
+
+
+class EngineCache:
+    """An engine is valid for one model, TensorRT version and kind of GPU, so each combination has its own folder."""
+
+    def __init__(self, model: bytes, info: ModelInfo, gpu: str, name: Path) -> None:
+        self._model = model
+        self._info = info
+        self._name = name
+        trt, _ = load_tensorrt()
+        key = json.dumps([hashlib.sha256(model).hexdigest(), trt.__name__, trt.__version__, gpu])
+        self.folder = cache_folder() / "tensorrt" / hashlib.sha256(key.encode()).hexdigest()[:32]
+
+    def profiles(self) -> list[Profile]:
+        """Those that have been built."""
+        return [Profile(*map(int, path.stem.split("x"))) for path in self.folder.glob("[0-9]*x*x*.engine")]
+
+    def path(self, profile: Profile) -> Path:
+        """The engine's file, built now if it is not there."""
+        path = self.folder / f"{'x'.join(map(str, profile))}.engine"
+        if not path.exists():
+            log.warning("%s: building a TensorRT engine, which can take minutes; it is kept in %s", self._name, path)
+            engine = build_engine(self._model, self._info, profile, self._name)
+            with replacing(path) as scratch:
+                scratch.write_bytes(engine)
+        return path
+
+
+def _power_of_two(value: int) -> int:
+    return 1 << (value - 1).bit_length()

@@ -1,0 +1,72 @@
+"""Checking a provider on the user's own GPU, against what the exporter found in one generated frame."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from yolo_runtime.detections import Detections
+from yolo_runtime.engines.engine import Engine, Input, Request, Selection
+from yolo_runtime.errors import YoloError
+from yolo_runtime.images import Pixels
+from yolo_runtime.metadata import ModelInfo
+
+ROWS = 16  # the best (box, class) pairs before NMS, each as x1, y1, x2, y2, score, class id
+NO_SUPPRESSION = 1.0
+
+
+class Tolerance(NamedTuple):
+    """Wide, as it must pass every sound GPU: a broken kernel or engine finds next to none of the rows."""
+
+    box: float  # as a share of the frame's longer side
+    score: float  # as a factor
+    rows: float  # the share that must be found
+
+
+FLOAT = Tolerance(box=0.03, score=1.5, rows=0.75)
+INT8 = Tolerance(box=0.1, score=3, rows=0.5)
+
+
+def check_frame(info: ModelInfo) -> Pixels:
+    """Overlapping patches of colour. Stored results depend on every pixel, so this must never change."""
+    width, height = info.frame or (3 * info.width // 2, 3 * info.height // 2)
+    y, x, channel = np.ogrid[:height, :width, :3]
+    coarse = (5 * x // width + 3) * (4 * y // height + 2) * (37 + 22 * channel)
+    fine = (23 * x // width) * (19 * y // height) * (11 + 6 * channel)
+    pixels: Pixels = (coarse % 192 + fine % 64).astype(np.uint8)
+    return pixels
+
+
+def check_request(info: ModelInfo, conf: float) -> Request:
+    return Request([Input(check_frame(info))], Selection(conf, NO_SUPPRESSION))
+
+
+def as_rows(found: Detections) -> list[list[float]]:
+    rows: list[list[float]] = np.column_stack([found.boxes, found.scores, found.class_ids])[:ROWS].tolist()
+    return rows
+
+
+def check_engine(engine: Engine, what: str) -> None:
+    """Format 1 stored no result, so for those files this only warms the engine up."""
+    info = engine.info
+    tolerance = INT8 if info.precision == "int8" else FLOAT
+    expected = np.array(info.expected).reshape(-1, 6)
+    conf = float(expected[:, 4].min() / tolerance.score) if len(expected) else info.conf
+    (found,) = engine.run(check_request(info, conf))
+    if len(expected) and not _agrees(found, expected, info, tolerance):
+        raise YoloError(
+            f"{engine.path}: {what} does not give the result stored in the file; update the driver, or use the cuda "
+            "provider"
+        )
+
+
+def _agrees(found: Detections, expected: np.ndarray, info: ModelInfo, tolerance: Tolerance) -> bool:
+    boxes = expected[:, :4]
+    scores, class_ids = expected[:, 4:].T
+    if not len(found) or not 1 / tolerance.score < found.scores[0] / scores[0] < tolerance.score:
+        return False
+    reach = tolerance.box * max(check_frame(info).shape)
+    ratios = found.scores / scores[:, None]
+    same = np.abs(found.boxes - boxes[:, None]).max(2) <= reach
+    same &= (found.class_ids == class_ids[:, None]) & (ratios < tolerance.score) & (ratios > 1 / tolerance.score)
+    crowded_out = found.capped & (scores < found.scores[-1] * tolerance.score)  # near ties may fall past the cap
+    return bool((same.any(1) | crowded_out).mean() >= tolerance.rows)
