@@ -4,6 +4,7 @@ import functools
 import logging
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from yolo_runtime.errors import YoloError
 from yolo_runtime.images import Pixels, as_pixels, check_shape
 from yolo_runtime.metadata import read_info
 from yolo_runtime.support.files import StrPath
+from yolo_runtime.tiling import detect_tiled
 
 log = logging.getLogger("yolo")
 Classes = Iterable[str | int]
@@ -152,6 +154,25 @@ class Detector:
         finally:
             for wait in started:  # a stream that is left early must still hand its buffers back
                 wait()
+
+    def tiled(
+        self,
+        frame: Any,
+        conf: float | None = None,
+        iou: float | None = None,
+        *,
+        classes: Classes = (),
+        agnostic: bool = False,
+    ) -> Detections:
+        """For small objects in a large host frame: detect on overlapping tiles, and count each object once."""
+        conf, iou, class_ids, _ = self._selection(conf, iou, classes, agnostic)
+        pixels = as_pixels(frame)
+        is_bgr = self.bgr and hasattr(frame, "__array__")
+        if self.bgr and not is_bgr:  # its tiles are arrays, and so are taken for BGR
+            pixels = pixels[..., ::-1]
+        detect = functools.partial(self.batch, conf=conf, iou=iou, classes=class_ids, agnostic=agnostic)
+        found = detect_tiled(detect, pixels, (self.info.width, self.info.height), conf, agnostic=agnostic)
+        return replace(found, bgr=is_bgr)
 
     def warm(self, height: int, width: int, batch: int = 1) -> None:
         """Build now whatever frames of this size would wait for later: a compiled model, buffers or a CUDA graph."""

@@ -1,9 +1,10 @@
 import cv2
 import numpy as np
 import pytest
+from PIL import Image
 
-from support import overlap
-from yolo_runtime import Detections
+from support import assert_same, frame, overlap
+from yolo_runtime import Detections, Detector
 from yolo_runtime.tiling import detect_tiled, tile_windows
 
 NETWORK = (64, 48)
@@ -70,3 +71,14 @@ def test_tiles_that_disagree_on_the_class_merge_only_when_agnostic():
 
 def test_an_empty_frame_gives_nothing():
     assert detect_tiled(see_rectangles, painted([]), NETWORK, 0.25).boxes.shape == (0, 4)
+
+
+def test_the_detector_gives_the_same_tiled_answer_for_every_kind_of_frame(small_onnx):
+    picture = frame(0, 200, 120)
+    found = Detector(small_onnx).tiled(picture, classes=["square"])
+    assert set(found.names) == {"square"} and found.scores.min() > 0.25
+    detector = Detector(small_onnx, bgr=True)
+    for given, is_bgr in [(picture[..., ::-1], True), (Image.fromarray(picture), False)]:
+        again = detector.tiled(given, classes=["square"])
+        assert_same(again, found)
+        assert again.bgr == is_bgr
