@@ -4,8 +4,11 @@ import functools
 import io
 import logging
 import re
+import signal
 import sys
-from collections.abc import Callable, Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import ParamSpec, get_args
 
@@ -16,6 +19,7 @@ from yolo_runtime.errors import YoloError
 
 P = ParamSpec("P")
 
+INTERRUPTED = 130  # the exit status that shells give for Ctrl-C
 PATH = click.Path(path_type=Path)
 SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 EXTRA_OF_MODULE = {"onnxruntime": "cpu", "av": "video", "ray": "ray", "pyarrow": "ray", "openvino": "openvino"}
@@ -48,31 +52,65 @@ def refusing(extra: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
         def run(*args: P.args, **kwargs: P.kwargs) -> None:
             if isinstance(sys.stdout, io.TextIOWrapper):  # names and paths may not fit the terminal's encoding
                 sys.stdout.reconfigure(errors="backslashreplace")
-            notes, log = _Notes(), logging.getLogger("yolo")
-            log.setLevel(logging.INFO)
-            log.addHandler(notes)
-            log.propagate = False
             try:
-                command(*args, **kwargs)
+                with _printing_notes(), _exiting_on_ctrl_c():
+                    command(*args, **kwargs)
             except ModuleNotFoundError as error:
-                module = str(error.name).partition(".")[0]
-                needed = EXTRA_OF_MODULE.get(module, extra)
-                other = " (or '.[gpu]')" if needed == "cpu" else ""
-                message = (
-                    f"{module} is not installed; in the yolov3-deploy checkout run: pip install '.[{needed}]'{other}"
-                )
-                raise click.ClickException(message) from error
+                raise click.ClickException(_install_advice(str(error.name), extra)) from error
+            except MemoryError as error:
+                raise click.ClickException("out of memory; use a smaller size or batch") from error
             except BrokenPipeError:
                 raise
             except (YoloError, OSError) as error:
                 raise click.ClickException(str(error)) from error
-            finally:
-                log.removeHandler(notes)
-                log.propagate = True
 
         return run
 
     return decorate
+
+
+@contextmanager
+def _printing_notes() -> Iterator[None]:
+    notes = _Notes()
+    log = logging.getLogger("yolo")
+    log.setLevel(logging.INFO)
+    log.addHandler(notes)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(notes)
+        log.propagate = True
+
+
+@contextmanager
+def _exiting_on_ctrl_c() -> Iterator[None]:
+    """The signal itself is noted, because PyTorch and half-done imports turn a KeyboardInterrupt into other errors."""
+    pressed = False
+
+    def note(*_: object) -> None:
+        nonlocal pressed
+        pressed = True
+        raise KeyboardInterrupt
+
+    is_main = threading.current_thread() is threading.main_thread()
+    with ExitStack() as stack:
+        if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # not where it is ignored
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, note))
+        try:
+            yield
+        except (KeyboardInterrupt, Exception) as error:
+            if not pressed and not isinstance(error, KeyboardInterrupt):
+                raise
+            click.echo("Interrupted.", err=True)
+            sys.exit(INTERRUPTED)
+
+
+def _install_advice(missing: str, extra: str) -> str:
+    module = missing.partition(".")[0]
+    needed = EXTRA_OF_MODULE.get(module, extra)
+    other = " (or '.[gpu]')" if needed == "cpu" else ""
+    return f"{module} is not installed; in the yolov3-deploy checkout run: pip install '.[{needed}]'{other}"
 
 
 def parse_size(text: str) -> tuple[int, int]:
