@@ -4,6 +4,7 @@ import io
 import os
 import re
 import struct
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -24,6 +25,11 @@ SUFFIXES = frozenset(
 # Pillow opens some other formats (EPS) by running an interpreter on the file.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 END_OF_JPEG = b"\xff\xd9"
+OTHER_BYTE = {
+    "RGB;16B": "RGB;16L",
+    "RGB;16L": "RGB;16B",
+    "RGB;16N": "RGB;16B" if sys.byteorder == "little" else "RGB;16L",
+}
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -78,6 +84,7 @@ def as_pixels(frame: Any, *, bgr: bool = False) -> Pixels:
     if isinstance(frame, Image.Image):
         check_shape((frame.height, frame.width, 3), "uint8")
         with _refusing_damage("frame"):  # Pillow decodes on first use
+            _load_unmapped(frame)
             return _from_pillow(frame)
     if not hasattr(frame, "__array__"):
         hint = " (cv2.imread returns None for a file it cannot read)" if frame is None else ""
@@ -117,10 +124,7 @@ def check_shape(shape: tuple[int, ...], dtype: str) -> None:
 
 @contextmanager
 def _seekable(source: StrPath | IO[bytes], name: str) -> Iterator[IO[bytes]]:
-    """Yield the file, and turn whatever goes wrong in reading it into a refusal.
-
-    Pillow never gets a path: it would map the file into memory, which scrambles a rotated grey TIFF.
-    """
+    """Yield the file, and turn whatever goes wrong in reading it into a refusal."""
     with _refusing_damage(name), ExitStack() as stack:
         file = stack.enter_context(Path(source).open("rb")) if isinstance(source, str | os.PathLike) else source
         yield file if file.seekable() else io.BytesIO(file.read())
@@ -155,7 +159,48 @@ def _decode(file: IO[bytes]) -> Image.Image:
         except OSError:
             file.seek(0)
             return _mend_jpeg(file.read())
+    elif image.mode == "RGB" and _rawmode(image) in OTHER_BYTE:
+        return _deep_colour(image, file)
     return image
+
+
+def _load_unmapped(image: Image.Image) -> None:
+    """Pillow maps a file whose name it knows into memory, which scrambles a rotated grey TIFF."""
+    if isinstance(image, ImageFile.ImageFile) and image.format == "TIFF":
+        filename, image.filename = image.filename, ""
+        try:
+            image.load()
+        finally:
+            image.filename = filename
+
+
+def _rawmode(image: ImageFile.ImageFile) -> object:
+    """How Pillow is going to unpack the file's pixels."""
+    arguments = image.tile[0].args if image.tile else None
+    return arguments[0] if isinstance(arguments, tuple) else arguments
+
+
+def _deep_colour(image: ImageFile.ImageFile, file: IO[bytes]) -> Image.Image:
+    """Pillow keeps the high byte of 16-bit colour. Read again in the other byte order, it gives the low one."""
+    other_order = OTHER_BYTE[str(_rawmode(image))]
+    high = np.asarray(image)
+    if high.max() >= 64:  # the values need all 16 bits
+        return image
+    file.seek(0)
+    again = _open(file)
+    again.tile = [
+        tile._replace(args=(other_order, *tile.args[1:]) if isinstance(tile.args, tuple) else other_order)
+        for tile in again.tile
+    ]
+    image.paste(Image.fromarray(_eight_bits(high.astype(np.uint16) << 8 | np.asarray(again))))
+    return image
+
+
+def _eight_bits(values: NDArray[Any]) -> NDArray[np.uint8]:
+    """Cameras put 10, 12 or 14 bits in a 16-bit file and do not say so; the brightest pixel shows how many."""
+    bits = max(8, int(values.max()).bit_length())
+    scaled: NDArray[np.uint8] = (values.clip(0) >> (bits + bits % 2 - 8)).astype(np.uint8)
+    return scaled
 
 
 def _mend_jpeg(content: bytes) -> Image.Image:
@@ -193,7 +238,7 @@ def _from_pillow(image: Image.Image) -> Pixels:
     if image.mode == "F":
         raise YoloError("frame: the image holds floats, whose range is unknown; convert it to 8 or 16 bits")
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow's convert would clip at 255
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        image = Image.fromarray(_eight_bits(np.asarray(image)))
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageFile
 
 from support import DATA, frame, needs_data
-from yolo_runtime import Detections, YoloError
+from yolo_runtime import Detections, Detector, YoloError
 from yolo_runtime.draw import draw
 from yolo_runtime.images import FORMATS, as_pixels, image_size, read_image
 
@@ -55,10 +55,51 @@ def test_other_modes_give_the_clean_files_pixels(tmp_path):
         assert (read_image(tmp_path / name) == expected).all(), name
 
 
+@pytest.mark.parametrize("mode", ["L", "I;16", "RGBA", "P"])
+def test_a_rotated_uncompressed_tiff_comes_upright(tmp_path, mode):
+    upright = Image.fromarray(PICTURE).convert("L").convert(mode)
+    exif = Image.Exif()
+    exif[274] = 6
+    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a.tif", exif=exif)
+    with Image.open(tmp_path / "a.tif") as image:
+        for given in (tmp_path / "a.tif", image):
+            assert np.array_equal(as_pixels(given), upright.convert("RGB"))
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+@pytest.mark.parametrize("colour", [False, True])
+@pytest.mark.parametrize(
+    ("suffix", "options"), [(".png", []), (".tif", []), (".tif", [cv2.IMWRITE_TIFF_COMPRESSION, 1])], ids=str
+)
+def test_fewer_bits_in_a_16_bit_file_keep_their_brightness(bits, colour, suffix, options):
+    expected = PICTURE if colour else PICTURE[..., [1, 1, 1]]
+    stored = (PICTURE[..., ::-1] if colour else PICTURE[..., 1]).astype(np.uint16) << (bits - 8)
+    assert np.array_equal(as_pixels(cv2.imencode(suffix, stored, options)[1].tobytes()), expected)
+
+
+def test_generated_odd_jpegs_match_opencvs_reading(tmp_path):
+    image = Image.fromarray(frame())
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[274] = orientation
+        image.save(tmp_path / f"{orientation}.jpg", exif=exif)
+    image.save(tmp_path / "progressive.jpg", progressive=True)
+    image.convert("CMYK").save(tmp_path / "cmyk.jpg")
+    image.convert("L").save(tmp_path / "grey.jpg")
+    assert_read_as_by_opencv(tmp_path)
+
+
 @needs_data
 def test_real_odd_images_match_opencvs_reading():
-    for path in (DATA / "odd-images").iterdir():
-        ours, theirs = read_image(path), cv2.imread(str(path))[..., ::-1]
+    assert_read_as_by_opencv(DATA / "odd-images")
+
+
+def assert_read_as_by_opencv(folder):
+    for path in folder.iterdir():
+        ours = read_image(path)
+        theirs = cv2.imread(str(path))[..., ::-1]
+        if not theirs.any():  # 8 bits in a 16-bit file, which OpenCV shows as black
+            theirs = cv2.imread(str(path), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)[..., ::-1]
         with Image.open(path) as image:
             opaque = np.asarray(image.convert("RGBA"))[..., 3] == 255 if image.has_transparency_data else ...
         assert np.abs(ours.astype(int) - theirs)[opaque].mean() < 1.5, path.name
@@ -86,6 +127,13 @@ def test_labels_scale_with_the_image_and_stay_inside_it(side, least_height):
     assert np.ptp(rows) >= least_height and np.ptp(columns) >= 3 * least_height
 
 
+def test_a_bgr_frame_is_drawn_in_its_true_colours_and_left_as_it_was(small_onnx):
+    bgr = frame()[..., ::-1].copy()
+    drawn = draw(bgr, Detector(small_onnx, bgr=True)(bgr))
+    assert drawn == draw(frame(), Detector(small_onnx)(frame())) != Image.fromarray(frame())
+    assert np.array_equal(bgr[..., ::-1], frame())
+
+
 def encoded(pixels, kind="JPEG", **options):
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, kind, **options)
@@ -108,6 +156,7 @@ def test_a_jpeg_that_lacks_only_its_last_bytes_is_read(style, missing):
 @pytest.mark.parametrize(
     ("kind", "style"), [*(("JPEG", style) for style in JPEG_STYLES), *((kind, {}) for kind in FORMATS[1:])], ids=str
 )
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF", "ignore:Truncated File")
 def test_a_cut_upload_is_refused(kind, style):
     whole = encoded(NOISE, kind, **style)
     for length in [*range(0, 700, 23), *range(700, len(whole) * 6 // 10, len(whole) // 30)]:
