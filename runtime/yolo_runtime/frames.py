@@ -1,35 +1,41 @@
 """One picture of a source, or the reason that there is none."""
 
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
+from pathlib import PurePath
+from typing import Literal
 
 from yolo_runtime.images import Pixels
+
+MediaKind = Literal["image", "video", "camera", "url"]
 
 
 @dataclass(frozen=True, slots=True)
 class Media:
-    kind: str  # image, video, camera or url
-    location: str  # what to open
+    kind: MediaKind
+    location: str = field(repr=False)  # what to open; a URL may hold secrets
     name: str  # a relative path for what is made from it, which no other source shares
+    label: str  # how results and messages name it
 
     @property
-    def label(self) -> str:
-        """How results and messages name it: a URL loses its password and query, which often hold secrets."""
-        if self.kind != "url":
-            return self.location
-        scheme, _, rest = self.location.partition("://")
-        return f"{scheme}://{re.split('[?#]', rest.rpartition('@')[2])[0]}"
+    def is_file(self) -> bool:
+        return self.kind in ("image", "video")
+
+    @property
+    def still_name(self) -> str:
+        """Its name if it is one picture, which for a URL shows only once it is opened."""
+        return str(PurePath(self.name).with_suffix(".jpg")) if self.kind == "url" else self.name
 
 
 @dataclass(frozen=True, eq=False)
 class Frame:
     source: Media
-    index: int  # 0 for an image; a live source's dropped frames leave gaps
+    index: int  # 0 for an image; frames that were skipped or dropped leave gaps
     pixels: Pixels  # upright RGB
-    time: Fraction | None = None  # seconds, for a video
-    rate: Fraction | None = None  # the video's usual frames per second
+    time: Fraction | None = None  # seconds from a video's start, or Unix time for a live source; none for an image
+    rate: Fraction | None = None  # the usual frames per second
     pixel_aspect: Fraction | None = None
+    interleaved: bool = False  # frames of other sources may come between those of its source
 
 
 @dataclass(frozen=True)

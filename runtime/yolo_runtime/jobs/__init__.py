@@ -1,39 +1,41 @@
 """Detecting over files, folders, videos and streams, with decoding running ahead of inference."""
 
-import functools
-import itertools
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from yolo_runtime.detections import CONF, IOU, Detections, class_ids_of
+from yolo_runtime.detections import Detections, class_ids_of
 from yolo_runtime.detector import Detector, check_thresholds
-from yolo_runtime.engines.diagnosis import INSTALL
-from yolo_runtime.errors import YoloError
+from yolo_runtime.engines.providers import PROVIDERS
 from yolo_runtime.frames import Failure, Frame, Media
-from yolo_runtime.images import Pixels, read_image
+from yolo_runtime.images import Pixels
 from yolo_runtime.jobs.inputs import list_sources
+from yolo_runtime.jobs.live import LiveJob
+from yolo_runtime.jobs.reading import RECONNECT_SECONDS, Pace, Reader
 from yolo_runtime.support.files import StrPath
-from yolo_runtime.support.threads import map_ahead, usable_cores
+from yolo_runtime.support.threads import map_ahead
 
-RECONNECT_SECONDS = 30.0
+LIVE_BATCH = 16  # sources whose frames run together on a GPU
+LIVE_GPU_WORKERS = 2  # one batch is converted to RGB while another runs
 
 
 @dataclass(frozen=True)
 class Filter:
-    """Which detections to keep. `classes` holds names or ids; empty keeps all."""
+    """Which detections to keep. Thresholds default to the file's. `classes` holds names or ids; empty keeps all."""
 
-    conf: float = CONF
-    iou: float = IOU
+    conf: float | None = None
+    iou: float | None = None
     classes: Sequence[str | int] = ()
+    agnostic: bool = False
 
     def __post_init__(self) -> None:
         check_thresholds(self.conf, self.iou)
 
-    def class_ids(self, names: Sequence[str]) -> list[int]:
-        return class_ids_of(self.classes, names) or list(range(len(names)))
+    def arguments(self, names: Sequence[str]) -> dict[str, Any]:
+        """For any of a `Detector`'s calls. A class that is not among `names` is refused."""
+        return asdict(self) | {"classes": tuple(class_ids_of(self.classes, names))}
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,16 @@ class Result:
 
     def record(self) -> dict[str, Any]:
         """One line of `yolo-detect --json`."""
-        return {"source": self.frame.source.label, "frame": self.frame.index, "detections": self.found.records()}
+        frame = self.frame
+        height, width, _ = frame.pixels.shape
+        return {
+            "source": frame.source.label,
+            "frame": frame.index,
+            "time": None if frame.time is None else round(float(frame.time), 6),
+            "width": width,
+            "height": height,
+            "detections": self.found.records(),
+        }
 
 
 def detect_all(
@@ -53,69 +64,72 @@ def detect_all(
     *,
     reconnect: float = RECONNECT_SECONDS,
     workers: int = 1,
+    every: int = 1,
+    tile: bool = False,
 ) -> Generator[Result | Failure]:
-    """Yield a `Result` per frame in input order, and a `Failure` for each source that cannot be read.
+    """Yield a `Result` per frame, and a `Failure` for each source that cannot be read.
 
-    `workers` frames are detected at once. On a CPU, one per core with `Detector(threads=1)` gives the best rate.
+    Sources that end come first, in input order; then all live ones run together. `workers` frames are detected at
+    once: on a CPU, one per core with `Detector(threads=1)` gives the best rate.
     """
-    return detect_sources(detector, list_sources(inputs), keep or Filter(), reconnect, workers)
+    return detect_sources(detector, list_sources(inputs), keep or Filter(), Pace(every, reconnect), workers, tile)
 
 
 def detect_sources(
-    detector: Detector, sources: Iterable[Media], keep: Filter, reconnect: float, workers: int
+    detector: Detector, sources: Sequence[Media], keep: Filter, pace: Pace, workers: int, tile: bool
 ) -> Generator[Result | Failure]:
-    class_ids, readers = keep.class_ids(detector.names), min(8, usable_cores())
+    job = _Job(detector, keep.arguments(detector.names), workers, tile)
+    reader = Reader(sources, pace)
+    with closing(reader.in_order()) as items:
+        yield from job.in_order(items)
+    if PROVIDERS[detector.provider].on_gpu and not tile:
+        live = LiveJob(reader.set_aside, pace, job.together, LIVE_GPU_WORKERS, LIVE_BATCH)
+    else:
+        live = LiveJob(reader.set_aside, pace, job.together, workers, batch=1)
+    yield from live.results()
 
-    def detect(items: Generator[Frame | Failure], *, live: bool = False) -> Iterator[Result | Failure]:
+
+@dataclass(frozen=True)
+class _Job:
+    detector: Detector
+    arguments: dict[str, Any]
+    workers: int
+    tile: bool
+
+    def in_order(self, items: Iterable[Frame | Failure]) -> Iterator[Result | Failure]:
+        """The detector takes frames ahead of its answers, so failures wait with them to keep their place."""
         waiting: deque[Frame | Failure] = deque()
 
         def pixels() -> Iterator[Pixels]:
             for item in items:
                 waiting.append(item)
                 if isinstance(item, Frame):
-                    yield item.pixels[..., ::-1] if detector.bgr else item.pixels
+                    yield self._as_expected(item)
 
-        one = functools.partial(detector, conf=keep.conf, iou=keep.iou)
-        answers: Iterator[Detections]
-        if live:  # the other two hold each answer until a later frame has started
-            answers = map(one, pixels())
-        elif workers > 1:
-            answers = map_ahead(one, pixels(), workers, workers)
-        else:
-            answers = detector.stream(pixels(), keep.conf, keep.iou)
-        with closing(items):
-            for found in answers:
-                while isinstance(item := waiting.popleft(), Failure):
-                    yield item
-                yield Result(item, found.only(class_ids) if keep.classes else found)
+        for found in self._stream(pixels()):
+            while isinstance(item := waiting.popleft(), Failure):
+                yield item
+            yield _result(item, found)
         yield from (item for item in waiting if isinstance(item, Failure))
 
-    for is_image, group in itertools.groupby(sources, lambda source: source.kind == "image"):
-        if is_image:
-            yield from detect(map_ahead(_read_image, group, readers, readers))
-            continue
-        for source in group:
-            try:
-                from yolo_runtime.jobs.video import read_video
+    def together(self, frames: list[Frame]) -> list[Result]:
+        pixels = [self._as_expected(frame) for frame in frames]
+        found = map(self._one, pixels) if self.tile else self.detector.batch(pixels, **self.arguments)
+        return list(map(_result, frames, found))
 
-                frames, live = read_video(source, reconnect)
-            except ModuleNotFoundError:
-                yield Failure(source, f"{source.label}: not an image, and video needs av; {INSTALL.format('video')}")
-            except YoloError as error:
-                yield Failure(source, str(error))
-            else:
-                yield from detect(_until_failure(source, frames), live=live)
+    def _stream(self, pixels: Iterator[Pixels]) -> Iterator[Detections]:
+        if self.workers > 1 or self.tile:
+            return map_ahead(self._one, pixels, self.workers, self.workers)
+        return self.detector.stream(pixels, **self.arguments)
 
+    def _one(self, pixels: Pixels) -> Detections:
+        detect = self.detector.tiled if self.tile else self.detector
+        return detect(pixels, **self.arguments)
 
-def _read_image(source: Media) -> Frame | Failure:
-    try:
-        return Frame(source, 0, read_image(source.location))
-    except YoloError as error:
-        return Failure(source, str(error))
+    def _as_expected(self, frame: Frame) -> Pixels:
+        return frame.pixels[..., ::-1] if self.detector.bgr else frame.pixels
 
 
-def _until_failure(source: Media, frames: Generator[Frame]) -> Generator[Frame | Failure]:
-    try:
-        yield from frames
-    except YoloError as error:
-        yield Failure(source, str(error))
+def _result(frame: Frame, found: Detections) -> Result:
+    """A frame's pixels are RGB, whichever order the detector was given them in."""
+    return Result(frame, replace(found, bgr=False))

@@ -1,5 +1,6 @@
 """The progress bar of `yolo-detect`."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,23 +10,36 @@ from yolo_runtime.frames import Media
 
 
 @contextmanager
-def progress_bar(sources: Sequence[Media]) -> Iterator[Callable[[], None]]:
-    if not sys.stderr.isatty() or [source.kind for source in sources] == ["image"]:
+def progress_bar(sources: Sequence[Media], every: int) -> Iterator[Callable[[], None]]:
+    """Yield the function to call after each frame."""
+    is_one_image = len(sources) == 1 and sources[0].kind == "image"
+    if is_one_image or not sys.stderr.isatty():
         yield lambda: None
         return
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    counts = [_frame_count(source) for source in sources]
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
-        task = bar.add_task("detecting", total=None if None in counts else sum(filter(None, counts)))
+        task = bar.add_task("detecting", total=_total(sources, every))
         yield lambda: bar.advance(task)
 
 
+def _total(sources: Sequence[Media], every: int) -> int | None:
+    total = 0
+    for source in sources:
+        count = _frame_count(source)
+        if count is None:
+            return None
+        total += math.ceil(count / every)
+    return total
+
+
 def _frame_count(source: Media) -> int | None:
+    if source.kind == "image":
+        return 1
     if source.kind != "video" or not installed_version("av"):
-        return 1 if source.kind == "image" else None
+        return None
     from yolo_runtime.jobs.video import frame_count
 
     return frame_count(source)

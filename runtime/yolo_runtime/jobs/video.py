@@ -1,37 +1,88 @@
-"""Reading video files, cameras and streams through av."""
+"""Decoding video files, cameras and streams through av."""
 
 import itertools
 import logging
 import sys
 import threading
 import time
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import av
 import numpy as np
 from av.container import InputContainer
+from av.sidedata.sidedata import SideDataContainer
 from av.video.reformatter import VideoReformatter
 
 from yolo_runtime.errors import YoloError
 from yolo_runtime.frames import Frame, Media
-from yolo_runtime.images import MAX_PIXELS
+from yolo_runtime.images import MAX_PIXELS, Pixels
 from yolo_runtime.support.threads import map_ahead
 
 log = logging.getLogger("yolo")
 TIMEOUT = 10.0  # seconds of silence after which a connection counts as lost
 CAMERA_FORMAT = {"darwin": "avfoundation", "win32": "dshow"}.get(sys.platform, "v4l2")
+CAMERA_OPTIONS = {"avfoundation": {"framerate": "30"}}  # its default of 29.97 is one that Macs' cameras refuse
+URL_OPTIONS = {"rtsp_transport": "tcp", "pattern_type": "none"}  # or the %20d of my%20dog.jpg would be a frame number
+SIZE_SAYS_NOTHING = {"hls", "dash", "sdp", "mpjpeg"}  # formats whose length, if any, is not that of the video
+ENDLESS_SIZE = 2**31 - 1  # what some cameras give as their Content-Length
+STATES_DURATION = {"mov", "matroska", "flv"}  # for other formats FFmpeg estimates one
+USUAL_RATE = Fraction(25)
 
 
-def read_video(source: Media, reconnect: float) -> tuple[Generator[Frame], bool]:
-    """The source's frames, and whether it is live. A live one that is lost is tried again for `reconnect` seconds."""
+@dataclass(frozen=True)
+class Probe:
+    """What a URL or a camera turned out to be. With neither field set, it is a recording."""
+
+    image: bytes | None = None
+    live: InputContainer | None = None
+
+
+def probe(source: Media) -> Probe:
+    """A live source is left open. A recording is closed, as its turn may be long in coming."""
     container = _open(source)
-    if source.kind == "camera" or (source.kind == "url" and not container.duration):
-        return _LiveReader(source, container, reconnect).frames(), True
-    return _recorded(source, container), False
+    if source.kind == "camera":
+        return Probe(live=container)
+    if container.format.name == "image2" or container.format.name.endswith("_pipe"):
+        packets = list(itertools.islice(_packet_contents(container), 2))  # a second picture makes it a stream
+        if len(packets) < 2:
+            container.close()
+            return Probe(image=b"".join(packets))
+    has_end = 0 < (container.size or 0) < ENDLESS_SIZE and container.format.name not in SIZE_SAYS_NOTHING
+    if container.duration or has_end:
+        container.close()
+        return Probe()
+    return Probe(live=container)
+
+
+def read_recording(source: Media, every: int) -> Generator[Frame]:
+    """Every `every`th frame, decoded a few ahead of the reader. One that is cut short ends in a refusal."""
+    with _open(source) as container:
+        frames = _recorded_frames(source, container, every)
+        with closing(map_ahead(lambda _: next(frames, None), itertools.count(), threads=1, depth=4)) as ahead:
+            yield from iter(ahead.__next__, None)
+
+
+def read_live(
+    source: Media, container: InputContainer, every: int, reconnect: float, stopped: threading.Event
+) -> Iterator[Callable[[], Frame]]:
+    """Yield a call that makes each frame, so that those which are dropped are never converted to RGB.
+
+    A source that is lost is tried again for `reconnect` seconds, and then refused.
+    """
+    reformatter = VideoReformatter()
+
+    def frame(picture: av.VideoFrame, index: int, clock: float) -> Frame:
+        pixels, _ = _upright(picture, reformatter)
+        return Frame(source, index, pixels, Fraction(clock), USUAL_RATE)
+
+    for index, picture in enumerate(_reconnecting(source, container, reconnect, stopped)):
+        if index % every == 0:
+            yield partial(frame, picture, index, time.time())
 
 
 def frame_count(source: Media) -> int | None:
@@ -43,15 +94,25 @@ def frame_count(source: Media) -> int | None:
         return None
 
 
+def comment(path: Path) -> str | None:
+    """A video file's comment tag."""
+    try:
+        with _open_file(path) as container:
+            return container.metadata.get("comment")
+    except av.FFmpegError:
+        return None
+
+
 def _open(source: Media) -> InputContainer:
     try:
-        if source.kind == "video":  # a playlist posing as a video must not reach the network
-            container = av.open(f"file:{Path(source.location).absolute()}", options={"protocol_whitelist": "file"})
+        if source.kind == "video":
+            container = _open_file(Path(source.location))
         elif source.kind == "camera":
             numbered = source.location.isdecimal() and CAMERA_FORMAT == "v4l2"
-            container = av.open(f"/dev/video{source.location}" if numbered else source.location, format=CAMERA_FORMAT)
+            device = f"/dev/video{source.location}" if numbered else source.location
+            container = av.open(device, format=CAMERA_FORMAT, options=CAMERA_OPTIONS.get(CAMERA_FORMAT))
         else:
-            container = av.open(source.location, options={"rtsp_transport": "tcp"}, timeout=TIMEOUT)
+            container = av.open(source.location, options=URL_OPTIONS, timeout=TIMEOUT)
     except (av.FFmpegError, ValueError) as error:
         cause = getattr(error, "strerror", None) or "unsupported"
         raise YoloError(f"{source.label}: cannot be opened as an image or video ({cause}); check it") from None
@@ -61,86 +122,99 @@ def _open(source: Media) -> InputContainer:
     return container
 
 
-def _decoded(container: InputContainer, threading_kind: str) -> Iterator[av.VideoFrame]:
+def _open_file(path: Path) -> InputContainer:
+    """A playlist posing as a video must not reach the network."""
+    return av.open(f"file:{path.absolute()}", options={"protocol_whitelist": "file"})
+
+
+def _packet_contents(container: InputContainer) -> Iterator[bytes]:
+    """A reply of no stated length ends in an error even when it is whole, so Pillow is left to judge."""
+    with suppress(av.FFmpegError):
+        yield from filter(None, map(bytes, container.demux()))
+
+
+def _video_stream(container: InputContainer, thread_type: str) -> av.VideoStream:
     stream = container.streams.video[0]
-    stream.thread_type = threading_kind
+    stream.thread_type = thread_type
     stream.codec_context.options["max_pixels"] = str(MAX_PIXELS)
-    return container.decode(stream)
+    return stream
 
 
-def _upright(picture: av.VideoFrame, reformatter: VideoReformatter) -> Any:
-    pixels = reformatter.reformat(picture, format="rgb24").to_ndarray()
-    return np.ascontiguousarray(np.rot90(pixels, round(picture.rotation / 90)))
+def _upright(picture: av.VideoFrame, reformatter: VideoReformatter) -> tuple[Pixels, bool]:
+    """RGB, turned and mirrored as a player shows it, and whether that swapped its sides."""
+    pixels = reformatter.reformat(picture, format="rgb24", threads=1).to_ndarray()
+    # picture.side_data would make a reference cycle, which keeps every frame's memory until the collector runs.
+    matrix = SideDataContainer(picture).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+    a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    swapped = abs(b) > abs(a)  # the stored (x, y) is shown at (ax + cy, bx + dy)
+    if swapped:
+        pixels = pixels.swapaxes(0, 1)
+    across, down = (c, b) if swapped else (a, d)
+    pixels = pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
+    return np.ascontiguousarray(pixels, np.uint8), swapped
 
 
-def _recorded(source: Media, container: InputContainer) -> Generator[Frame]:
-    stream, reformatter = container.streams.video[0], VideoReformatter()
-    pictures, rate = _decoded(container, "AUTO"), stream.average_rate or stream.guessed_rate or Fraction(25)
-
-    def read(index: int) -> Frame | None:
-        try:
-            picture = next(pictures, None)
-        except av.FFmpegError as error:
-            raise YoloError(f"{source.label}: damaged after {index} frames ({error.strerror}); replace it") from None
-        if picture is None:
-            # FFmpeg ends a cut file without complaint. An edit list drops frames too, but shortens the duration.
-            stated = min(stream.frames, (container.duration or 0) / av.time_base * rate)
-            if index < 0.9 * stated - 2:
-                raise YoloError(f"{source.label}: it ends after {index} of {stream.frames} frames; replace it")
-            return None
-        moment = picture.pts * picture.time_base if picture.pts is not None and picture.time_base else index / rate
+def _recorded_frames(source: Media, container: InputContainer, every: int) -> Iterator[Frame]:
+    stream = _video_stream(container, "AUTO")
+    rate = stream.average_rate or stream.guessed_rate or USUAL_RATE
+    start = Fraction(container.start_time or 0, av.time_base)
+    reformatter = VideoReformatter()
+    for index, picture in enumerate(_whole_recording(source, container, rate)):
+        if index % every:
+            continue
+        pixels, swapped = _upright(picture, reformatter)
+        moment = index / rate
+        if picture.pts is not None and picture.time_base:
+            moment = max(Fraction(0), picture.pts * picture.time_base - start)
         aspect = stream.sample_aspect_ratio
-        aspect = 1 / aspect if aspect and round(picture.rotation / 90) % 2 else aspect
-        return Frame(source, index, _upright(picture, reformatter), moment, rate, aspect)
-
-    with container, closing(map_ahead(read, itertools.count(), threads=1, depth=4)) as frames:
-        yield from iter(frames.__next__, None)
+        yield Frame(source, index, pixels, moment, rate / every, 1 / aspect if aspect and swapped else aspect)
 
 
-class _LiveReader:
-    """A thread decodes all the time and keeps only the newest picture, so a slow reader never falls behind."""
+def _whole_recording(source: Media, container: InputContainer, rate: Fraction) -> Iterator[av.VideoFrame]:
+    """FFmpeg ends a cut file without complaint, so its packets are held against the duration in its header."""
+    stream = container.streams.video[0]
+    count = 0
+    reached = 0.0
+    try:
+        for packet in container.demux():  # sound too, which may go on longer than the picture
+            stamp = packet.dts if packet.pts is None else packet.pts
+            if stamp is not None and packet.time_base:
+                reached = max(reached, float((stamp + (packet.duration or 0)) * packet.time_base))
+            for picture in stream.decode(packet) if packet.stream is stream else ():
+                count += 1
+                yield picture
+    except av.FFmpegError as error:
+        raise YoloError(f"{source.label}: damaged after {count} frames ({error.strerror}); replace it") from None
+    stated = _stated_seconds(container)
+    if reached < stated - 2 / rate - 0.1:  # not every format says how long its last frame lasts
+        raise YoloError(f"{source.label}: it ends after {reached:.1f} of {stated:.1f} seconds; replace it")
 
-    def __init__(self, source: Media, container: InputContainer, reconnect: float) -> None:
-        self.source, self.container, self.reconnect = source, container, reconnect
-        self.changed, self.stopped = threading.Condition(), threading.Event()
-        self.newest: tuple[int, float, av.VideoFrame] | None = None
-        self.ended = False
 
-    def frames(self) -> Generator[Frame]:
-        reformatter, began = VideoReformatter(), time.monotonic()
-        threading.Thread(target=self._read, name="yolo-live", daemon=True).start()
+def _stated_seconds(container: InputContainer) -> float:
+    stream = container.streams.video[0]
+    if container.format.name == "avi":  # FFmpeg shrinks a cut AVI's duration to fit, but not its count of frames
+        return float(stream.frames * (stream.time_base or 0))
+    is_stated = container.format.name.partition(",")[0] in STATES_DURATION
+    return (container.duration or 0) / av.time_base if is_stated else 0
+
+
+def _reconnecting(
+    source: Media, first: InputContainer, reconnect: float, stopped: threading.Event
+) -> Iterator[av.VideoFrame]:
+    unread = [first]
+    heard = time.monotonic()
+    while True:
         try:
-            while True:
-                with self.changed:
-                    self.changed.wait_for(lambda: self.newest or self.ended)
-                    newest, self.newest = self.newest, None
-                if newest is None:
-                    raise YoloError(f"{self.source.label}: lost, and not back within {self.reconnect:g} s; check it")
-                index, moment, picture = newest
-                yield Frame(self.source, index, _upright(picture, reformatter), Fraction(moment - began), Fraction(30))
-        finally:
-            self.stopped.set()
-
-    def _read(self) -> None:
-        container: InputContainer | None = self.container
-        indices, heard = itertools.count(), time.monotonic()
-        try:
-            while True:
-                try:
-                    with container or _open(self.source) as opened:
-                        for picture in _decoded(opened, "SLICE"):  # frame threads would hold frames back
-                            with self.changed:
-                                self.newest = next(indices), (heard := time.monotonic()), picture
-                                self.changed.notify()
-                            if self.stopped.is_set():
-                                return
-                    log.warning("%s: the stream ended; reconnecting", self.source.label)
-                except (av.FFmpegError, YoloError):
-                    log.debug("%s: no connection", self.source.label)
-                container = None
-                if time.monotonic() - heard > self.reconnect or self.stopped.wait(min(0.5, self.reconnect / 4)):
-                    return
-        finally:
-            with self.changed:
-                self.ended = True
-                self.changed.notify()
+            with unread.pop() if unread else _open(source) as container:
+                for picture in container.decode(_video_stream(container, "SLICE")):  # frame threads add delay
+                    if stopped.is_set():
+                        return
+                    heard = time.monotonic()
+                    yield picture
+            log.warning("%s: the stream ended; reconnecting", source.label)
+        except (av.FFmpegError, YoloError):
+            log.debug("%s: no connection", source.label)
+        if time.monotonic() - heard > reconnect:
+            raise YoloError(f"{source.label}: lost, and not back within {reconnect:g} s; check it")
+        if stopped.wait(min(0.5, reconnect / 4)):
+            return

@@ -6,36 +6,73 @@ from fractions import Fraction
 from pathlib import Path
 
 import av
-from PIL import Image
+from av.container import OutputContainer
+from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 
 from yolo_runtime.frames import Frame
+from yolo_runtime.images import Pixels
 from yolo_runtime.support.files import replacing
 
 TIME_BASE = Fraction(1, 90_000)
+# Encoding costs more than a small detector. These two tools win back a fifth of the fastest preset's size, cheaply.
+ENCODER_OPTIONS = {"preset": "ultrafast", "crf": "23", "x264-params": "cabac=1:deblock=1"}
+BT709 = 1  # H.264's code for these primaries, this transfer curve and this matrix
 
 
 @contextmanager
-def video_writer(path: Path, first: Frame) -> Iterator[Callable[[Frame, Image.Image], None]]:
-    """Yield a function that appends a picture at its time. Frames are upright, so no rotation is stored."""
+def video_writer(path: Path, first: Frame, comment: str) -> Iterator[Callable[[Frame, Pixels], None]]:
+    """Yield a function that appends a picture at its frame's time. Frames are upright, so no rotation is stored."""
     with replacing(path) as scratch, av.open(f"file:{scratch}", "w", format="mp4") as container:
-        stream = container.add_stream("h264", first.rate, options={"preset": "veryfast", "crf": "20"})
-        stream.height, stream.width = (side + side % 2 for side in first.pixels.shape[:2])  # 4:2:0 needs even sides
-        stream.pix_fmt, stream.time_base, stream.codec_context.time_base = "yuv420p", TIME_BASE, TIME_BASE
-        if first.pixel_aspect:
-            stream.codec_context.sample_aspect_ratio = first.pixel_aspect
-        latest = -1
+        container.metadata["comment"] = comment
+        encoder = _Encoder(container, first)
+        yield encoder.append
+        encoder.encode(None)
 
-        def mux(picture: av.VideoFrame | None) -> None:
-            for packet in stream.encode(picture):
-                packet.duration = round(1 / (first.rate or 25) / TIME_BASE)  # only the last frame's is kept
-                container.mux(packet)
 
-        def append(frame: Frame, image: Image.Image) -> None:
-            nonlocal latest
-            picture = av.VideoFrame.from_image(image)  # type: ignore[no-untyped-call]
-            latest = max(latest + 1, round(((frame.time or 0) - (first.time or 0)) / TIME_BASE))
-            picture.pts, picture.time_base = latest, TIME_BASE
-            mux(picture)
+class _Encoder:
+    def __init__(self, container: OutputContainer, first: Frame) -> None:
+        self._container = container
+        self._stream = _add_stream(container, first)
+        self._reformatter = VideoReformatter()
+        self._start = first.time or 0
+        self._frame_ticks = round(1 / (first.rate or 25) / TIME_BASE)
+        self._latest_tick = -1
 
-        yield append
-        mux(None)
+    def append(self, frame: Frame, pixels: Pixels) -> None:
+        picture = self._reformatter.reformat(
+            av.VideoFrame.from_numpy_buffer(pixels, "rgb24"),
+            self._stream.width,
+            self._stream.height,
+            "yuv420p",
+            dst_colorspace=Colorspace.ITU709,
+            dst_color_range=ColorRange.MPEG,
+            interpolation="AREA",
+            threads=1,
+        )
+        tick = round(((frame.time or 0) - self._start) / TIME_BASE)
+        self._latest_tick = max(self._latest_tick + 1, tick)
+        picture.pts = self._latest_tick
+        picture.time_base = TIME_BASE
+        self.encode(picture)
+
+    def encode(self, picture: av.VideoFrame | None) -> None:
+        """`None` flushes the encoder."""
+        for packet in self._stream.encode(picture):
+            packet.duration = self._frame_ticks  # only the last frame's is kept
+            self._container.mux(packet)
+
+
+def _add_stream(container: OutputContainer, first: Frame) -> av.VideoStream:
+    height, width, _ = first.pixels.shape
+    stream = container.add_stream("h264", first.rate, options=ENCODER_OPTIONS)
+    stream.width = width + width % 2  # 4:2:0 needs even sides
+    stream.height = height + height % 2
+    stream.pix_fmt = "yuv420p"
+    stream.time_base = TIME_BASE
+    codec = stream.codec_context
+    codec.time_base = TIME_BASE
+    codec.colorspace = codec.color_primaries = codec.color_trc = BT709  # untagged, players guess from the size
+    codec.color_range = ColorRange.MPEG
+    if first.pixel_aspect:
+        codec.sample_aspect_ratio = first.pixel_aspect
+    return stream

@@ -6,14 +6,15 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
 from yolo_runtime.coco import category_ids
-from yolo_runtime.draw import draw
 from yolo_runtime.errors import YoloError
 from yolo_runtime.frames import Media
 from yolo_runtime.jobs import Result
+from yolo_runtime.jobs.drawings import drawings, is_drawing_in
 from yolo_runtime.jobs.inputs import LISTED
 from yolo_runtime.support.files import protect_inputs, replacing
 
@@ -21,16 +22,42 @@ Writer = Callable[[Result], None]
 STDOUT = Path("-")
 
 
-def check_outputs(files: Sequence[Path], draw: Path | None, model: Path, sources: Sequence[Media]) -> None:
-    if draw and draw.is_file():
-        raise YoloError(f"{draw}: is a file; --draw takes a folder")
-    if len({path.resolve() for path in files}) < len(files):
-        raise YoloError(f"{files[0]}: --json and --coco would overwrite each other; give each its own file")
-    for path in files:  # `--json *.jpg` makes the first photo the output
-        if path.suffix.lower() in LISTED | {".onnx"}:
-            raise YoloError(f"{path}: this would put JSON in place of an image, video or model; name a .json or .jsonl")
-    drawn = (draw / source.name for source in sources) if draw else ()
-    protect_inputs(itertools.chain(files, drawn), itertools.chain([model], (Path(s.location) for s in sources)))
+@dataclass(frozen=True)
+class Outputs:
+    """Where `--json`, `--coco` and `--draw` write."""
+
+    json: Path | None
+    coco: Path | None
+    draw: Path | None
+
+    def made(self, path: Path) -> bool:
+        """Whether this file is an earlier run's drawing, and so no input."""
+        return self.draw is not None and is_drawing_in(self.draw, path)
+
+    def check(self, model: Path, sources: Sequence[Media]) -> None:
+        """Refuse outputs that would replace each other or an input."""
+        files = [path for path in (self.json, self.coco) if path]
+        if self.draw and self.draw.is_file():
+            raise YoloError(f"{self.draw}: is a file; --draw takes a folder")
+        if len({path.resolve() for path in files}) < len(files):
+            raise YoloError(f"{files[0]}: --json and --coco would overwrite each other; give each its own file")
+        for path in files:  # `--json *.jpg` makes the first photo the output
+            if path.suffix.lower() in LISTED | {".onnx"}:
+                way = "name a .json or .jsonl"
+                raise YoloError(f"{path}: this would put JSON in place of an image, video or model; {way}")
+        if self.draw:
+            files += [self.draw / name for source in sources for name in {source.name, source.still_name}]
+        protect_inputs(files, [model, *(Path(source.location) for source in sources if source.is_file)])
+
+    def open(self, stack: ExitStack, names: Sequence[str], sources: Sequence[Media]) -> list[Writer]:
+        writers = []
+        if self.json:
+            writers.append(stack.enter_context(json_lines(self.json)))
+        if self.coco:
+            writers.append(stack.enter_context(coco_results(self.coco, names, sources)))
+        if self.draw:
+            writers.append(stack.enter_context(drawings(self.draw)))
+        return writers or [summary]
 
 
 @contextmanager
@@ -42,24 +69,25 @@ def json_lines(path: Path) -> Iterator[Writer]:
 @contextmanager
 def coco_results(path: Path, names: Sequence[str], sources: Sequence[Media]) -> Iterator[Writer]:
     """Image ids are the numbers in the file names, as in COCO, if all have distinct ones; else they count from 1."""
-    categories, stems = category_ids(names), [Path(source.location).stem.rpartition("_")[2] for source in sources]
-    numbered = all(source.kind == "image" and stem.isdecimal() for source, stem in zip(sources, stems, strict=True))
-    numbered = numbered and len(set(map(int, stems))) == len(stems)
-    count, separator = 0, "\n"
+    categories = category_ids(names)
+    numbers = set(map(_number_in_name, sources))
+    numbered = None not in numbers and len(numbers) == len(sources)
+    counter = itertools.count(1)
+    separators = itertools.chain(["\n"], itertools.repeat(",\n"))
 
     def write(result: Result) -> None:
-        nonlocal count, separator
-        count += 1
-        label = result.frame.source.label
-        image = {"image_id": int(Path(label).stem.rpartition("_")[2]) if numbered else count, "file_name": label}
+        source = result.frame.source
+        image_id = _number_in_name(source) if numbered else next(counter)
         for item in result.found.records():
             x1, y1, x2, y2 = item["box"]
             entry = {
+                "image_id": image_id,
+                "file_name": source.label,
                 "category_id": categories[item["class_id"]],
                 "bbox": [x1, y1, round(x2 - x1, 3), round(y2 - y1, 3)],
+                "score": item["score"],
             }
-            file.write(separator + json.dumps(image | entry | {"score": item["score"]}))
-            separator = ",\n"
+            file.write(next(separators) + json.dumps(entry))
 
     with _text_output(path) as file:
         file.write("[")
@@ -67,34 +95,17 @@ def coco_results(path: Path, names: Sequence[str], sources: Sequence[Media]) -> 
         file.write("\n]\n")
 
 
-@contextmanager
-def drawings(folder: Path) -> Iterator[Writer]:
-    """An annotated image for each image, and an annotated video for each other source."""
-    with ExitStack() as open_video:
-        current, append = None, None
-
-        def write(result: Result) -> None:
-            nonlocal current, append
-            source, image = result.frame.source, draw(result.frame.pixels, result.found)
-            if source.kind == "image":
-                with replacing(folder / source.name) as scratch:
-                    image.save(scratch, quality=90, compress_level=1)
-                return
-            if append is None or source is not current:
-                from yolo_runtime.jobs.video_writer import video_writer
-
-                open_video.close()
-                current, append = source, open_video.enter_context(video_writer(folder / source.name, result.frame))
-            append(result.frame, image)
-
-        yield write
-
-
 def summary(result: Result) -> None:
     """Print one line for people."""
-    frame, counts = result.frame, Counter(result.found.names).most_common()
-    place = frame.source.label + ("" if frame.source.kind == "image" else f" frame {frame.index}")
-    print(f"{place}: {', '.join(f'{count} {name}' for name, count in counts) or 'nothing found'}", flush=True)
+    frame = result.frame
+    place = frame.source.label if frame.time is None else f"{frame.source.label} frame {frame.index}"
+    counts = ", ".join(f"{count} {name}" for name, count in Counter(result.found.names).most_common())
+    print(f"{place}: {counts or 'nothing found'}", flush=True)
+
+
+def _number_in_name(source: Media) -> int | None:
+    digits = Path(source.location).stem.rpartition("_")[2]
+    return int(digits) if source.kind == "image" and digits.isdecimal() else None
 
 
 @contextmanager

@@ -78,7 +78,7 @@ def replacing(path: Path) -> Iterator[Path]:
             scratch.chmod(target.stat().st_mode)
         scratch.replace(target)
     except OSError as error:
-        if error.filename not in (None, str(scratch)):
+        if error.filename is not None and scratch.name not in str(error.filename):  # another file's error
             raise
         raise YoloError(f"{path}: not written ({error.strerror or error}); check the disk and permissions") from error
     finally:

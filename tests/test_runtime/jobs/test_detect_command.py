@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import av
 import pytest
 from PIL import Image
 
@@ -38,6 +39,9 @@ def test_folders_and_globs_give_json_in_order_and_drawings_that_never_collide(sm
     assert lines("out.jsonl")[0] == {
         "source": "in/a.PNG",
         "frame": 0,
+        "time": None,
+        "width": 160,
+        "height": 120,
         "detections": Detector(small_onnx)(frame(0)).records(),
     }
     assert lines("out.jsonl")[0]["detections"][0].keys() == {"box", "score", "class_id", "name"}
@@ -54,12 +58,29 @@ def test_an_unreadable_file_is_reported_and_the_rest_finished(small_onnx, photos
     done = invoke(main, small_onnx, "in", "--json", "out.jsonl")
     assert (done.exit_code, len(lines("out.jsonl"))) == (1, 3)
     assert "in/b.jpg: not an image" in done.stderr
-    assert [isinstance(result, Failure) for result in detect_all(Detector(small_onnx), "in")] == [
-        False,
-        False,
-        True,
-        False,
-    ]
+    failed = [isinstance(result, Failure) for result in detect_all(Detector(small_onnx), "in")]
+    assert failed == [False, False, True, False]
+
+
+def test_a_second_run_leaves_its_own_drawings_out(small_onnx, photos):
+    with av.open("clip.mp4", "w") as container:
+        stream = container.add_stream("h264", width=160, height=120)
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(frame())), *stream.encode()])
+    first, second = (invoke(main, small_onnx, ".", "--draw", "out", "--json", "-") for _ in range(2))
+    assert second.exit_code == 0 and second.stdout == first.stdout
+    assert len(first.stdout.splitlines()) == len(list(Path("out").rglob("*.*"))) == 5
+
+
+def test_options_reach_the_detector(small_onnx, photos):
+    detector = Detector(small_onnx, threads=1)
+
+    def found(*options):
+        done = invoke(main, small_onnx, "in/a.PNG", "--json", "-", "--conf", 0.1, *options)
+        return [one["score"] for one in json.loads(done.stdout)["detections"]]
+
+    plain = found()
+    assert plain != found("--agnostic") == pytest.approx(detector(frame(), 0.1, agnostic=True).scores, abs=1e-5)
+    assert plain != found("--tile") == pytest.approx(detector.tiled(frame(), 0.1).scores, abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -71,6 +92,8 @@ def test_an_unreadable_file_is_reported_and_the_rest_finished(small_onnx, photos
         (["in/notes.txt", "--json", "kept.jsonl"], "notes.txt"),
         (["in", "--json", "kept.jsonl", "--classes", "cat"], "no class 'cat'"),
         (["in", "--json", "kept.jsonl", "--conf", "25"], "fraction"),
+        (["in", "--json", "kept.jsonl", "--every", "0"], "1 or more"),
+        (["in", "--draw", "in/deep"], "also an input"),
         (["in", "--parquet", "out"], "needs --ray"),
     ],
 )
@@ -83,10 +106,13 @@ def test_a_refusal_is_one_line_and_damages_nothing(small_onnx, photos, arguments
 
 
 def test_the_class_filter_takes_names_and_ids(small_onnx, photos):
-    detector = Detector(small_onnx, bgr=True)  # files are decoded as RGB whatever the detector expects of arrays
+    detector = Detector(small_onnx, bgr=True, max_detections=20)  # files are RGB, whatever arrays are
     (result,) = detect_all(detector, "in/a.PNG", Filter(conf=0.02, classes=["Square ", 2]))
     every = detector("in/a.PNG", conf=0.02)
-    assert result.found.scores.tolist() == every.scores[every.class_ids > 0].tolist() != every.scores.tolist()
+    wanted = every.scores[every.class_ids > 0].tolist()
+    assert set(result.found.names) == {"square", "triangle"}
+    assert result.found.scores[: len(wanted)].tolist() == pytest.approx(wanted, abs=1e-6)
+    assert every.capped and len(result.found) > len(wanted)  # circles no longer use up the cap
 
 
 def test_a_photo_with_a_videos_extension_is_still_a_photo(photos):
@@ -98,19 +124,23 @@ def test_a_photo_with_a_videos_extension_is_still_a_photo(photos):
 
 
 def test_a_urls_secrets_stay_out_of_results_and_file_names():
-    (source,) = list_sources("rtsp://admin:p@ss/w0rd@127.0.0.1:554/../live?token=secret")
-    assert (source.label, source.name) == ("rtsp://127.0.0.1:554/../live", "live.mp4")
+    sources = list_sources(f"rtsp://admin:secret@127.0.0.1:554/../live?token=a@secret&channel={n}" for n in (1, 2))
+    assert [(source.label, source.name) for source in sources] == [
+        ("rtsp://127.0.0.1:554/../live#1", "live.mp4"),
+        ("rtsp://127.0.0.1:554/../live#2", "live-2.mp4"),
+    ]
+    assert "secret" not in repr(sources)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_ctrl_c_leaves_valid_output(small_onnx, photos, stop):
-    command = [Path(sys.executable).with_name("yolo-detect"), small_onnx, *["other"] * 20_000]
+    command = [Path(sys.executable).with_name("yolo-detect"), small_onnx, *["other"] * 3000]
     with subprocess.Popen([*command, "--json", "out.jsonl", "--coco", "out.json", "--draw", "out"]) as process:
         while not Path("out/a-3.png").exists() and process.poll() is None:
             time.sleep(0.02)
         process.send_signal(stop)
     assert process.returncode == 130
-    assert 3 <= len(lines("out.jsonl")) == len(list(Path("out").iterdir())) < 20_000
+    assert 3 <= len(lines("out.jsonl")) == len(list(Path("out").iterdir())) < 3000
     assert len(json.loads(Path("out.json").read_text())) == sum(len(line["detections"]) for line in lines("out.jsonl"))
 
 
@@ -119,4 +149,4 @@ def test_a_name_that_the_terminal_cannot_show_is_escaped(small_onnx, photos):
 
 
 def test_with_no_output_it_prints_a_summary(small_onnx, photos):
-    assert run("yolo-detect", small_onnx, "in/a.PNG", "--conf", 1).stdout == "in/a.PNG: nothing found\n"
+    assert invoke(main, small_onnx, "in/a.PNG", "--conf", 1).stdout == "in/a.PNG: nothing found\n"

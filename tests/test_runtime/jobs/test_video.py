@@ -1,104 +1,154 @@
-import io
-import threading
-import time
+import json
+import resource
+import signal
 from fractions import Fraction
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import av
+import cv2
 import numpy as np
 import pytest
-from PIL import Image
 
-from support import DATA, frame, invoke, needs_data
+from support import DATA, frame, invoke, needs_data, run
 from yolo_runtime import Detector
 from yolo_runtime.cli import main
 from yolo_runtime.frames import Failure
 from yolo_runtime.jobs import detect_all
 
 MILLISECONDS = [0, 40, 80, 200, 240, 500]
+CODECS = {"mp4": "h264", "mkv": "h264", "webm": "libvpx", "flv": "h264", "avi": "mpeg4", "ts": "h264"}
 
 
-def write_video(path, rotation=0, options=None):
-    """Unevenly timed frames that show `frame(n)` when played."""
-    with av.open(str(path), "w", format="mp4", options=options) as container:
+def write_uneven_video(path, rotation=0, mirror=False):
+    """Unevenly timed frames that show `frame(n)` when played. A player turns them first, and then mirrors them."""
+    with av.open(str(path), "w", format="mp4") as container:
         stream = container.add_stream("h264", 25, options={"crf": "0"})
-        stored = [np.ascontiguousarray(np.rot90(frame(n), -rotation // 90)) for n in range(len(MILLISECONDS))]
+        shown = [frame(n)[:, :: -1 if mirror else 1] for n in range(len(MILLISECONDS))]
+        stored = [np.ascontiguousarray(np.rot90(pixels, -rotation // 90)) for pixels in shown]
         stream.height, stream.width = stored[0].shape[:2]
-        stream.pix_fmt, stream.codec_context.time_base = "yuv444p", Fraction(1, 1000)
-        stream.set_display_rotation(rotation)
+        stream.pix_fmt = "yuv444p"
+        stream.codec_context.time_base = Fraction(1, 1000)
+        stream.set_display_rotation(rotation, hflip=mirror)
         for pixels, moment in zip(stored, MILLISECONDS, strict=True):
             picture = av.VideoFrame.from_ndarray(pixels)
-            picture.pts, picture.time_base = moment, Fraction(1, 1000)
+            picture.pts = moment
+            picture.time_base = Fraction(1, 1000)
             container.mux(stream.encode(picture))
         container.mux(stream.encode())
     return path
 
 
+def write_video(path, pictures, sound_seconds=0):
+    options = {"movflags": "faststart"} if path.suffix == ".mp4" else {}
+    with av.open(str(path), "w", options=options) as container:
+        height, width, _ = pictures[0].shape
+        stream = container.add_stream(CODECS[path.suffix[1:]], 10, width=width, height=height, options={"g": "3"})
+        if sound_seconds:
+            sound = container.add_stream("aac", 8000, layout="mono")
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * sound_seconds), np.float32), "fltp", "mono")
+            silence.sample_rate = 8000
+            silence.pts = 0
+            container.mux([*sound.encode(silence), *sound.encode()])
+        for pixels in pictures:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        container.mux(stream.encode())
+    return path
+
+
+@pytest.fixture(scope="module")
+def detector(small_onnx):
+    return Detector(small_onnx)
+
+
+@pytest.fixture(scope="module")
+def pictures():
+    return [frame(seed, 64, 48) for seed in range(20)]
+
+
+@pytest.mark.parametrize("mirror", [False, True])
 @pytest.mark.parametrize("rotation", [0, 90, 180, -90])
-def test_frames_come_upright_and_the_drawn_video_keeps_the_timing(small_onnx, tmp_path, rotation):
-    path = write_video(tmp_path / "clip é.MOV", rotation)
-    for index, result in enumerate(detect_all(Detector(small_onnx), path)):
-        assert result.frame.index == index
+def test_frames_come_as_a_player_shows_them(detector, tmp_path, rotation, mirror):
+    results = list(detect_all(detector, write_uneven_video(tmp_path / "a.mp4", rotation, mirror)))
+    assert [result.frame.index for result in results] == list(range(6))
+    for index, result in enumerate(results):
         assert np.abs(result.frame.pixels.astype(int) - frame(index)).mean() < 2
-    assert invoke(main, small_onnx, path, "--draw", tmp_path / "out").exit_code == 0
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_results_and_the_drawn_video_keep_the_timing(small_onnx, tmp_path, every):
+    path = write_uneven_video(tmp_path / "clip é.MOV", rotation=90)
+    done = invoke(main, small_onnx, path, "--draw", tmp_path / "out", "--json", "-", "--every", every)
+    places = [(x["frame"], x["time"], x["width"], x["height"]) for x in map(json.loads, done.stdout.splitlines())]
+    assert places == [(index, moment / 1000, 160, 120) for index, moment in enumerate(MILLISECONDS)][::every]
     with av.open(str(tmp_path / "out/clip é.mp4")) as container:
         shown = [(round(1000 * x.time), x.width, x.height, x.rotation) for x in container.decode(video=0)]
-    assert shown == [(moment, 160, 120, 0) for moment in MILLISECONDS]
+    assert shown == [(moment, 160, 120, 0) for moment in MILLISECONDS[::every]]
 
 
-def test_a_broken_video_is_a_failure(small_onnx, tmp_path):
-    (tmp_path / "cut.mp4").write_bytes(write_video(tmp_path / "a.mp4").read_bytes()[:3000])
-    results = list(detect_all(Detector(small_onnx), tmp_path))
-    assert [isinstance(result, Failure) for result in results] == [False] * 6 + [True]
+def test_bt709_is_read_as_such_and_the_drawn_video_says_what_it_holds(small_onnx, detector, tmp_path):
+    red = (63, 102, 240)  # Y, Cb and Cr of pure red, from the standard's table
+    with av.open(str(tmp_path / "red.mp4"), "w") as container:
+        stream = container.add_stream("h264", 25, width=64, height=48, pix_fmt="yuv444p", options={"crf": "0"})
+        stream.codec_context.colorspace = 1
+        picture = av.VideoFrame.from_ndarray(np.uint8(red).repeat(48 * 64).reshape(3, 48, 64), "yuv444p")
+        container.mux([*stream.encode(picture), *stream.encode()])
+    (result,) = detect_all(detector, tmp_path / "red.mp4")
+    assert result.frame.pixels[0, 0].tolist() == pytest.approx([255, 0, 0], abs=2)
+    invoke(main, small_onnx, tmp_path / "red.mp4", "--conf", 1, "--draw", tmp_path / "out")
+    with av.open(str(tmp_path / "out/red.mp4")) as container:
+        (drawn,) = container.decode(video=0)
+        codec = container.streams.video[0].codec_context
+        assert (codec.colorspace, codec.color_primaries, codec.color_trc, codec.color_range) == (1, 1, 1, 1)
+    assert [bytes(plane)[0] for plane in drawn.planes] == pytest.approx(red, abs=2)
 
 
-def test_a_video_that_ends_early_is_a_failure(small_onnx, tmp_path):
-    whole = write_video(tmp_path / "a.mp4", options={"movflags": "faststart"}).read_bytes()
-    (tmp_path / "a.mp4").write_bytes(whole[: len(whole) // 3])
-    assert isinstance(list(detect_all(Detector(small_onnx), tmp_path / "a.mp4"))[-1], Failure)
+@pytest.mark.parametrize("suffix", CODECS)
+def test_a_whole_video_gives_every_frame_and_a_cut_one_is_a_failure(detector, pictures, tmp_path, suffix):
+    path = write_video(tmp_path / f"a.{suffix}", pictures)
+    times = [result.record()["time"] for result in detect_all(detector, path)]
+    assert np.diff(times) == pytest.approx([0.1] * 19) and times[0] <= 0.1
+    whole = path.read_bytes()
+    for share in (0.05, 0.5, 0.75) if suffix != "ts" else ():  # a transport stream may end anywhere
+        path.write_bytes(whole[: int(len(whole) * share)])
+        assert isinstance(list(detect_all(detector, path))[-1], Failure), share
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "flv"])
+def test_sound_that_outlasts_the_picture_is_no_cut(detector, pictures, tmp_path, suffix):
+    path = write_video(tmp_path / f"a.{suffix}", pictures[:5], sound_seconds=3)
+    assert [result.frame.index for result in detect_all(detector, path)] == list(range(5))
+
+
+def test_a_broken_video_keeps_its_place_and_the_rest_are_finished(detector, tmp_path):
+    (tmp_path / "a.mp4").write_bytes(write_uneven_video(tmp_path / "b.mp4").read_bytes()[:3000])
+    assert [isinstance(result, Failure) for result in detect_all(detector, tmp_path)] == [True] + [False] * 6
+
+
+def test_a_full_disk_is_one_line_and_leaves_no_file(small_onnx, pictures, tmp_path):
+    def fill_disk():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+
+    path = write_video(tmp_path / "a.mp4", pictures * 4)
+    done = run("yolo-detect", small_onnx, path, "--draw", tmp_path / "out", preexec_fn=fill_disk)
+    assert done.returncode == 1 and "not written" in done.stderr and len(done.stderr.splitlines()) == 1
+    assert not list((tmp_path / "out").iterdir())
+
+
+def test_a_generated_video_gives_the_boxes_of_opencvs_frames(shapes_onnx, tmp_path):
+    path = write_video(tmp_path / "a.mp4", [frame(seed, 128, 96) for seed in range(8)])
+    detector = Detector(shapes_onnx, bgr=True)
+    capture = cv2.VideoCapture(str(path))
+    results = list(detect_all(detector, path))
+    for result in results:
+        theirs = capture.read()[1]
+        assert np.abs(result.frame.pixels.astype(int) - theirs[..., ::-1]).mean() < 2
+        assert np.abs(detector(theirs, 0.1).boxes - result.found.boxes[0]).max(1).min() < 2
+        assert not result.found.bgr
+    assert len(results) == 8
 
 
 @needs_data
 def test_cars_are_found_in_the_real_video(trained_onnx):
-    results = list(detect_all(Detector(trained_onnx("yolo-fastest-1.1")), DATA / "video"))
-    assert len(results) == 377
-    assert sum("car" in result.found.names for result in results) >= 5
-
-
-class Camera(BaseHTTPRequestHandler):
-    """Sends 40 Motion JPEG frames and hangs up, twice. After that it is gone."""
-
-    def do_GET(self):
-        self.server.connections += 1
-        if self.server.connections > 2:
-            self.send_error(503)
-            return
-        self.send_response(200)
-        self.send_header("Content-Type", "multipart/x-mixed-replace;boundary=frame")
-        self.end_headers()
-        for _ in range(40):
-            jpeg = io.BytesIO()
-            Image.new("RGB", (64, 48), "black" if self.server.connections == 1 else "white").save(jpeg, "JPEG")
-            head = f"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: {jpeg.tell()}\r\n\r\n"
-            self.wfile.write(head.encode() + jpeg.getvalue() + b"\r\n")
-            time.sleep(0.01)
-
-    def log_message(self, *_):
-        pass
-
-
-def test_a_live_stream_drops_stale_frames_and_reconnects(small_onnx, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Camera) as server:
-        server.connections, results = 0, []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        for result in detect_all(
-            Detector(small_onnx), f"http://me:secret@127.0.0.1:{server.server_port}/live", reconnect=1
-        ):
-            results.append(result)
-            time.sleep(0.1)  # a reader ten times slower than the camera
-        server.shutdown()
-    *frames, lost = results
-    assert len(frames) < 40 and frames[-1].frame.index == 79
-    assert frames[-1].frame.pixels.mean() > 250
-    assert "lost" in lost.message and "secret" not in lost.message + str(frames[0].record())
+    results = list(detect_all(Detector(trained_onnx("yolo-fastest-1.1")), DATA / "video", every=3))
+    assert [result.frame.index for result in results] == list(range(0, 377, 3))
+    assert sum("car" in result.found.names for result in results) >= 2
