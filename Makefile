@@ -49,12 +49,12 @@ examples/web/node_modules: examples/web/package.json
 	if command -v npm >/dev/null; then cd examples/web && npm install --no-package-lock --no-audit --no-fund && touch node_modules; fi
 
 # The real onnxruntime-gpu wheel on placeholder CUDA libraries. Other platforms skip those tests.
-.venv-cuda/ready: tests/dry_run/placeholder_cuda.py runtime/yolo_runtime/engines/gpu/cudart.py
+.venv-cuda/ready: tests/stand_ins/placeholder_cuda.py tests/stand_ins/libcuda.c
 	mkdir -p .venv-cuda
 ifeq ($(shell uname -sm),Linux x86_64)
 	$(PYTHON) -m venv .venv-cuda
-	.venv-cuda/bin/pip install --quiet 'onnxruntime-gpu~=1.32.0' onnx pillow
+	.venv-cuda/bin/pip install --quiet 'onnxruntime-gpu~=1.32.0' cuda-bindings onnx pillow platformdirs
 	.venv-cuda/bin/pip install --quiet --upgrade --target .venv-cuda/headers 'nvidia-cuda-runtime~=13.0.0' 'nvidia-cuda-crt~=13.0.0'
-	.venv-cuda/bin/python $< .venv-cuda/placeholder .venv-cuda/headers/nvidia/cu13/include
+	.venv-cuda/bin/python -P $< .venv-cuda/placeholder .venv-cuda/headers/nvidia/cu13/include
 endif
 	touch $@

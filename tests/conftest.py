@@ -6,9 +6,10 @@ import torch
 from filelock import FileLock
 from hypothesis import settings
 
-from support import NAMES, SMALL, small_cfg, trained_files
+from support import MINUTE, NAMES, REAL_GPU, SMALL, small_cfg, trained_files
 from yolo_export.export import export_onnx
 from yolo_export.options import ExportOptions
+from yolov3.cfg import parse_cfg
 from yolov3.sources import load_model
 from yolov3.synthetic.seeded import seeded_model
 from yolov3.synthetic.shapes import write_shapes
@@ -17,6 +18,8 @@ from yolov3.training.settings import Settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+if not REAL_GPU:  # Triton reads this as it is imported, which tracing may do before any GPU test runs
+    os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
@@ -60,6 +63,20 @@ def small_onnx(exported):
 
 
 @pytest.fixture(scope="session")
+def minute():
+    return replace(seeded_model(parse_cfg(MINUTE, "minute.cfg")), names=NAMES)
+
+
+@pytest.fixture(scope="session")
+def minute_onnx(once, minute):
+    def export(target, precision="fp16", **options):
+        name = "-".join(["minute", target, precision, *map(str, options.values())]) + ".onnx"
+        return once(name, lambda path: export_onnx(minute, path, ExportOptions(precision, target, **options)))
+
+    return export
+
+
+@pytest.fixture(scope="session")
 def trained_onnx(once):
     def export(name):
         cfg, weights = trained_files(name)
@@ -90,3 +107,14 @@ def shapes_run(once, shapes, small_cfg_file):
 @pytest.fixture(scope="session")
 def shapes_onnx(once, shapes_run):
     return once("shapes.onnx", lambda path: export_onnx(load_model(shapes_run), path, ExportOptions(target="cpu")))
+
+
+@pytest.fixture(scope="session")
+def int8(once, shapes_run, shapes):
+    def export(target):
+        options = ExportOptions(
+            "int8", target, calibrate=shapes if target == "cpu" else shapes / "images/train", max_drop=2
+        )
+        return once(f"int8-{target}.onnx", lambda path: export_onnx(load_model(shapes_run), path, options))
+
+    return export

@@ -8,12 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from yolo_runtime.engines.diagnosis import problem
 from yolov3.cfg import parse_cfg
 from yolov3.synthetic.shapes import draw_shapes
 
 ROOT = Path(__file__).parents[1]
 DATA = Path(os.environ.get("YOLO_TEST_DATA", ROOT.parent / "shared" / "data"))
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the outside models and images are not here")
+REAL_GPU = not (problem("cuda") and problem("fused") and problem("tensorrt"))
 TRAINED = ("yolo-fastest-1.1-xl", "yolo-fastest-1.1", "person-grey", "yoloface-500k-v2")
 NAMES = ("circle", "square", "triangle")
 
@@ -57,6 +59,8 @@ SMALL = "".join(
         ),
     ]
 )
+# As little as the GPU's stand-in can interpret a hundred times.
+MINUTE = net(32, 32, "channels=3\nletter_box=1") + conv(8, 3, 4) + conv(16, 3, 2) + head("0,1,2")
 EVERY_KIND = net(64, 48, "channels=1\nletter_box=1\nletter_box_fill=0") + "".join(
     [
         *(conv(8, 3, 2, "mish"), conv(8, 3, 1, "swish", "groups=4\ndilation=2"), conv(12, 3, 1, "relu6")),
@@ -127,3 +131,13 @@ def assert_same(found, expected, px=0.05, score=1e-4):
     close &= np.abs(found.scores[:, None] - expected.scores) <= score
     close &= found.class_ids[:, None] == expected.class_ids
     assert close.any(0).all() and close.any(1).all()
+
+
+def assert_among_the_best(found, model, picture, count):
+    """For fp16 with no suppression: the scores are PyTorch's best, and each is that of a PyTorch box in its place."""
+    boxes, scores = (array.numpy() for array in model.decoded(picture))
+    boxes = boxes.clip(0, np.tile(picture.shape[1::-1], 2))
+    np.testing.assert_allclose(found.scores, np.sort(scores, None)[::-1][:count], atol=0.02)
+    zoom = np.tile(model.fit.scale(*picture.shape[:2]), 2)
+    for box, score, class_id in zip(found.boxes, found.scores, found.class_ids, strict=True):
+        assert ((np.abs((boxes - box) * zoom).max(1) < 0.5) & (np.abs(scores[:, class_id] - score) < 0.02)).any()

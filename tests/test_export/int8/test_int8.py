@@ -6,7 +6,7 @@ import onnx
 import pytest
 from PIL import Image
 
-from support import EVERY_KIND, assert_same, frame, invoke
+from support import EVERY_KIND, frame, invoke
 from yolo_bench.recover import recover_model
 from yolo_export import accuracy, cli
 from yolo_export.export import export_onnx
@@ -22,17 +22,6 @@ from yolov3.evaluation import evaluate
 from yolov3.nn.model import as_batch
 from yolov3.sources import load_model
 from yolov3.synthetic.seeded import seeded_model
-
-
-@pytest.fixture(scope="module")
-def int8(once, shapes_run, shapes):
-    def export(target):
-        options = ExportOptions(
-            "int8", target, calibrate=shapes if target == "cpu" else shapes / "images/train", max_drop=2
-        )
-        return once(f"int8-{target}.onnx", lambda path: export_onnx(load_model(shapes_run), path, options))
-
-    return export
 
 
 def test_the_reported_loss_is_the_true_one(int8, shapes_onnx, shapes, shapes_run):
@@ -120,8 +109,8 @@ def test_images_that_cannot_show_a_loss_are_refused(shapes_run, tmp_path, count,
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
-def test_tensorrt_files_keep_to_its_parsers_rules(exported, int8, precision):
-    path = int8("tensorrt") if precision == "int8" else exported(target="tensorrt", precision=precision)
+def test_tensorrt_files_keep_to_its_parsers_rules(minute_onnx, int8, precision):
+    path = int8("tensorrt") if precision == "int8" else minute_onnx("tensorrt")
     graph = onnx.load(path).graph
     constants = {item.name: onnx.numpy_helper.to_array(item) for item in graph.initializer}
     makers = {name: node for node in graph.node for name in node.output}

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from support import EVERY_KIND, ROOT, net
-from yolo_export.export import describe
+from yolo_export.description import describe
 from yolo_export.graph.build import build_graph, write_graph
 from yolo_export.options import ExportOptions
 from yolov3.cfg import parse_cfg
@@ -23,8 +23,8 @@ NO_CONVOLUTIONS = (
 
 
 def check(name, path, **variables):
-    variables |= {"LD_LIBRARY_PATH": str(ENVIRONMENT / "placeholder"), "PYTHONPATH": str(ROOT / "runtime")}
-    command = [ENVIRONMENT / "bin/python", ROOT / "tests/dry_run/checks.py", name, path]
+    variables |= {"LD_LIBRARY_PATH": str(ENVIRONMENT / "placeholder"), "PYTHONPATH": f"{ROOT}/runtime:{ROOT}/tests"}
+    command = [ENVIRONMENT / "bin/python", "-m", "stand_ins.dry_run", name, path]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=200, check=False)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout.splitlines()[-1]), done.stderr
@@ -45,18 +45,17 @@ def runnable(once):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_every_node_lands_on_the_gpu(exported, precision):
     found, _ = check("placement", exported(target="cuda", precision=precision))
-    assert found["provider"] == "cuda"
-    for operators in found["graphs"].values():
+    for operators in found.values():
         assert not {"MemcpyToHost", "MemcpyFromHost", "NonMaxSuppression", "NonZero", "If", "Shape"} & operators.keys()
         if precision == "fp16":
             assert operators["com.ms.internal.nhwc:Conv"] == 11
             assert "Conv" not in operators
-            assert operators["Transpose"] <= 2  # the resize is channels-first
+            assert "Transpose" not in operators
 
 
 def test_every_kind_of_layer_lands_on_the_gpu(tmp_path):
     export_unchecked(EVERY_KIND, tmp_path / "a.onnx", "fp16")
-    for operators in check("placement", tmp_path / "a.onnx")[0]["graphs"].values():
+    for operators in check("placement", tmp_path / "a.onnx")[0].values():
         assert not {"MemcpyToHost", "MemcpyFromHost"} & operators.keys()
 
 
@@ -64,19 +63,21 @@ def test_a_cpu_target_file_still_loads_on_the_gpu(small_onnx):
     assert check("loads", small_onnx)[0] == "cuda"
 
 
+def test_no_call_waits_for_a_lane(runnable):
+    assert check("building", runnable)[0] == [True, True]
+
+
 def test_nothing_in_the_capture_breaks_it_and_a_replay_is_one_upload_and_one_download(runnable):
-    _, log = check("trace", runnable, CUDA_TRACE="1")
+    calls, log = check("trace", runnable, CUDA_TRACE="1")
     assert log.count("@cudaStreamBeginCapture") == 1
     captured = log.partition("@cudaStreamBeginCapture")[2].partition("@cudaStreamEndCapture")[0]
     assert "Launch" in captured
     assert not [word for word in ("Synchronize", "kind=1", "kind=2", "Malloc", "cudaMemcpy ") if word in captured]
     replay = log.split("@call")[-2].splitlines()
-    assert [line for line in replay if "Memcpy" in line or "Launch" in line or "Synchronize" in line] == [
-        f"@cudaMemcpyAsync kind=1 bytes={2 * 256 + 27 * 256}",  # two thresholds and 40 x 56 x 3 bytes, each aligned
-        "@cudaGraphLaunch",
-        f"@cudaMemcpyAsync kind=2 bytes={(19 + 5 + 5 + 1 + 1) * 256}",  # 300 rows, the count and the flag
-        "@cudaEventSynchronize",
-    ]
+    assert [line for line in replay if "Memcpy" in line or "Launch" in line or "Synch" in line] == ["@cudaGraphLaunch"]
+    assert calls["cuMemcpyHtoDAsync"] == 2  # the thresholds and the frame
+    assert (calls["cuMemcpyDtoHAsync"], calls["cuEventSynchronize"]) == (1, 1)
+    assert not {"cuMemAlloc", "cuMemHostAlloc", "cuStreamSynchronize"} & calls.keys()
 
 
 def test_the_buffers_carry_the_right_answers(runnable):

@@ -1,13 +1,15 @@
-"""Diagnosis and TensorRT's options, on mocked installations."""
+"""Diagnosis, the choice of provider, and TensorRT's profiles, on mocked installations."""
 
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from yolo_runtime import YoloError
-from yolo_runtime.engines import diagnosis
-from yolo_runtime.engines.gpu import cudart
-from yolo_runtime.engines.gpu.tensorrt import cache_folder, engine_options
+from yolo_runtime.engines import diagnosis, providers
+from yolo_runtime.engines.gpu import tensorrt_build
+from yolo_runtime.engines.gpu.tensorrt_build import EngineCache, Profile
 from yolo_runtime.engines.sessions import ort
 from yolo_runtime.metadata import read_info
 
@@ -19,50 +21,63 @@ from yolo_runtime.metadata import read_info
         ("cuda", "provider", {"onnxruntime": "1"}, "CPU build; run: pip uninstall"),
         ("cuda", "provider", {"onnxruntime": "1", "onnxruntime-gpu": "1"}, "overwritten"),
         ("cuda", "libcublas.so.13", {}, "pip install 'nvidia-cublas~=13.0'"),
+        ("cuda", "libcublas.so.12", {}, "pip install 'nvidia-cublas-cu12~=12.0'"),
+        ("cuda", "libcudart.so.12", {}, "pip install 'nvidia-cuda-runtime-cu12~=12.0'"),
         ("cuda", "libcudnn.so.9", {}, "pip install 'nvidia-cudnn-cu13~=9.0'"),
         ("cuda", "device", {}, "CUDA_VISIBLE_DEVICES"),
-        (
-            "tensorrt",
-            "libnvinfer.so.10",
-            {"tensorrt-cu13": "11.4"},
-            "cannot load TensorRT 11; run: pip install 'tensorrt-cu13>=10,<11'",
-        ),
-        ("tensorrt", "libnvinfer.so.10", {}, "libnvinfer.so.10 is missing"),
-        ("tensorrt", "nothing", {}, None),
+        ("fused", "cuda.bindings", {}, "cuda-bindings is not installed"),
+        ("fused", "triton", {}, "pip install '.[gpu]'"),
+        ("tensorrt", "tensorrt tensorrt_rtx", {}, "pip install '.[tensorrt]'"),
+        ("tensorrt", "tensorrt", {}, None),
     ],
 )
 def test_each_fault_gets_its_cause_and_fix(monkeypatch, provider, missing, installed, message):
     def count():
         if missing == "device":
-            raise YoloError("no CUDA-capable device is detected")
+            raise YoloError("cuInit: CUDA_ERROR_NO_DEVICE")
 
-    monkeypatch.setattr(diagnosis, "_loads", lambda name: name not in (missing, "libnvinfer.so.11"))
+    available = [] if missing == "provider" else ["CUDAExecutionProvider"]
+    monkeypatch.setattr(diagnosis, "_loads", lambda name: name != missing)
+    monkeypatch.setattr(diagnosis, "_importable", lambda name: name not in missing.split())
     monkeypatch.setattr(diagnosis, "installed_version", installed.get)
-    monkeypatch.setattr(
-        ort, "get_available_providers", lambda: [] if missing == "provider" else ["CUDAExecutionProvider"]
-    )
+    monkeypatch.setattr(ort, "get_available_providers", lambda: available)
     monkeypatch.setattr(ort, "preload_dlls", lambda: None)
-    monkeypatch.setattr(cudart, "device_count", count)
-    found = diagnosis.problem(provider)
+    monkeypatch.setattr(ort, "cuda_version", "12.8" if missing.endswith(".12") else "13.0", raising=False)
+    monkeypatch.setattr(pytest.importorskip("yolo_runtime.engines.gpu.driver"), "device_count", count)
+    found = diagnosis.problem.__wrapped__(provider)
     assert message in found if message else found is None
 
 
+@pytest.mark.parametrize(
+    ("target", "precision", "broken", "chosen"),
+    [
+        ("cuda", "fp16", [], "fused"),
+        ("cuda", "fp16", ["fused"], "cuda"),
+        ("cuda", "fp32", [], "cuda"),
+        ("tensorrt", "fp16", [], "tensorrt"),
+        ("tensorrt", "fp16", ["tensorrt"], "fused"),
+        ("tensorrt", "int8", ["tensorrt", "openvino"], "cpu"),
+        ("cpu", "int8", ["openvino"], "cpu"),
+    ],
+)
+def test_the_fastest_that_works_is_chosen(small_onnx, monkeypatch, target, precision, broken, chosen):
+    monkeypatch.setattr(providers, "problem", lambda name: "broken" if name in broken else None)
+    assert providers.choose_provider(None, replace(read_info(small_onnx), target=target, precision=precision)) == chosen
+
+
 def test_a_profile_covers_its_shape_and_is_shared_by_usual_sizes(small_onnx):
-    info = replace(read_info(small_onnx), precision="fp16")
-    assert engine_options(info, (1, 480, 640, 3)) == engine_options(info, (1, 1920, 1080, 3))
-    assert engine_options(info, (5, 2160, 3840, 3)) == {
-        "trt_fp16_enable": True,
-        "trt_int8_enable": False,
-        "trt_profile_min_shapes": "images:1x1x1x3",
-        "trt_profile_opt_shapes": "images:8x720x1280x3",
-        "trt_profile_max_shapes": "images:8x4096x4096x3",
-    }
-    assert not engine_options(replace(info, precision="fp32"), (1, 9, 9, 3))["trt_fp16_enable"]
+    info = read_info(small_onnx)
+    assert Profile.covering(info, 1, 480, 640) == Profile.covering(info, 1, 2160, 3840)
+    assert Profile.covering(info, 5, 1080, 3840) == (8, 2048, 4096)
+    with pytest.raises(YoloError, match="too many pixels"):
+        Profile.covering(info, 32, 8000, 8000)
 
 
-def test_the_engine_cache_is_keyed_on_the_model_options_versions_and_gpu():
-    key = [b"model", {"fp16": True, "int8": False}, {"tensorrt": 101601}, "H100 sm90"]
-    others = [b"model 2", {"fp16": False, "int8": False}, {"tensorrt": 101602}, "T4 sm75"]
-    folders = {cache_folder(*key[:n], other, *key[n + 1 :]) for n, other in enumerate(others)}
-    assert len(folders | {cache_folder(*key)}) == 5
-    assert cache_folder(*key) == cache_folder(key[0], {"int8": False, "fp16": True}, *key[2:])
+def test_the_engine_cache_is_keyed_on_the_model_the_version_and_the_gpu(small_onnx, monkeypatch):
+    def folder(model=b"model", name="tensorrt", version="10.16", gpu="H100 sm90"):
+        trt = SimpleNamespace(__name__=name, __version__=version)
+        monkeypatch.setattr(tensorrt_build, "load_tensorrt", lambda: (trt, None))
+        return EngineCache(model, read_info(small_onnx), gpu, Path()).folder
+
+    others = {folder(model=b"other"), folder(name="tensorrt_rtx"), folder(version="11.4"), folder(gpu="T4 sm75")}
+    assert len(others) == 4 and folder() == folder() not in others

@@ -53,22 +53,29 @@ def load_tensorrt() -> tuple[Any, Any]:
 
 
 def build_engine(model: bytes, info: ModelInfo, profile: Profile, name: Path) -> bytes:
-    if not info.fixed_nms:
+    if info.outputs == "detections" and not info.fixed_nms:
         raise YoloError(f"{name}: TensorRT cannot capture a CPU file's NMS; export it with --target tensorrt")
     return build_graph(model, None if info.frame else profile, name)
 
 
-def build_graph(model: bytes, profile: Profile | None, name: Path) -> bytes:
-    """Strongly typed, so each node keeps the file's type: in fp16, NMS would overflow on a box of 256 x 256.
+def parse_graph(builder: Any, model: bytes, name: Path) -> tuple[Any, Any]:
+    """The network, and the parser that holds its weights.
 
-    A graph with fixed shapes needs no `profile`.
+    It is strongly typed, so each node keeps the file's type: in fp16, NMS would overflow on a box of 256 x 256.
     """
     trt, logger = load_tensorrt()
-    builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
     if not parser.parse(model):
         raise YoloError(f"{name}: TensorRT cannot parse it ({parser.get_error(0)}); export it with --target tensorrt")
+    return network, parser
+
+
+def build_graph(model: bytes, profile: Profile | None, name: Path) -> bytes:
+    """A graph with fixed shapes needs no `profile`."""
+    trt, logger = load_tensorrt()
+    builder = trt.Builder(logger)
+    network, _parser = parse_graph(builder, model, name)
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)  # it would round the fit's weights, and break an fp32 file's parity
     if profile:

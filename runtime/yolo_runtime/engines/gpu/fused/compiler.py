@@ -38,7 +38,7 @@ def compile_variant(variant: Variant, generation: int) -> Binary:
     aligned = [name for name, kind in types.items() if kind[0] == "*" or name in ALIGNED.get(variant.kernel, ())]
     attributes = {(function.arg_names.index(name),): [["tt.divisibility", 16]] for name in aligned}
     source = triton.compiler.ASTSource(function, signature, constants, attributes)
-    options = {"num_warps": WARPS, "num_stages": variant.stages}
+    options = {"num_warps": WARPS, "num_stages": variant.stages, "enable_fp_fusion": True}
     compiled = triton.compile(source, GPUTarget("cuda", generation, 32), options)
 
     # We launch these ourselves, so a Triton that calls its kernels in another way must be refused, not guessed at.

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -52,7 +53,9 @@ def compile_variants(paths: Mapping[Variant, Path], generation: int) -> None:
             check=False,
         )
     if done.returncode:
-        cause = " ".join(done.stderr.strip().splitlines()[-1:])[-300:] or f"status {done.returncode}"
+        log.debug("%s", done.stderr)
+        errors = [line for line in done.stderr.splitlines() if re.match(r"[\w.]+Error\b", line)]
+        cause = errors[0][:300] if errors else f"status {done.returncode}"
         raise YoloError(f"fused: its kernels did not compile for sm {generation} ({cause}); use the cuda provider")
 
 

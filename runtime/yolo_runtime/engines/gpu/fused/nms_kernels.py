@@ -115,7 +115,7 @@ def corners(boxes: Value, pair: Value, classes: Value) -> tuple[Value, Value, Va
 def strike(
     key: Value,
     kind: Value,
-    band_corners: tuple[Value, Value, Value, Value],
+    band_corners: Value,  # x1, y1, x2, y2
     best: Value,
     boxes: Value,
     classes: Value,
@@ -161,7 +161,7 @@ def suppress(
     winners = band + BLOCK
     count = tl.load(found + frame)
     iou = tl.load(thresholds + 1)
-    agnostic = tl.load(thresholds + 2) != 0
+    agnostic = tl.load(thresholds + 2).to(tl.int32) != 0
 
     kept = 0
     ceiling = tl.full((), OVER_ANY_KEY, tl.int64)

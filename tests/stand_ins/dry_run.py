@@ -1,12 +1,12 @@
-"""Checks that run in the onnxruntime-gpu environment, on placeholder CUDA libraries: `python checks.py NAME FILE`.
+"""Checks that run in the onnxruntime-gpu environment, on placeholder CUDA libraries and the stand-in driver.
+
+    python -m stand_ins.dry_run NAME FILE
 
 No kernel runs there, but "device" memory is real. So after each real replay, the CPU provider computes from the bound
 input buffers into the bound output buffers, and the `Detector`'s answers can be compared with the CPU's.
 """
 
-import ctypes
 import json
-import math
 import os
 import sys
 import tempfile
@@ -18,45 +18,53 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from stand_ins.driver import DeviceTensor, Driver, view
 from yolo_runtime import Detector, YoloError
 from yolo_runtime.engines import hot_shapes
-from yolo_runtime.engines.gpu import cuda, slots
-from yolo_runtime.engines.sessions import open_session, ort
+from yolo_runtime.engines.gpu import cuda
+from yolo_runtime.engines.sessions import open_session
 from yolo_runtime.metadata import read_info
+
+DRIVER = Driver().install("libcuda.so.1")
+DRIVER.devices = 1
+DRIVER.eager = True
 
 
 def frame(seed, height=40, width=56):
     return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
 
 
-def device_view(block, name):
-    shape, dtype = block.layout[name]
-    memory = (ctypes.c_uint8 * (math.prod(shape) * dtype.itemsize)).from_address(block.address(name))
-    return np.frombuffer(memory, dtype).reshape(shape)
+def tensors(layout, address):
+    return {name: view(address + layout.offsets[name], *layout.tensors[name]) for name in layout.tensors}
 
 
 def compute_on_the_cpu(path):
-    """Returns the set of threads that launched work."""
-    session, threads, create = open_session(path), set(), slots.Slot.__init__
+    """Returns the set of threads that replayed."""
+    session = open_session(path)
+    threads = set()
+    replay = cuda.Lane.replay
 
-    class Replaying:
-        def __init__(self, slot):
-            self.slot, self.real = slot, slot.session
+    def replay_and_compute(lane):
+        threads.add(threading.get_ident())
+        replay(lane)
+        outputs = tensors(lane.outputs, lane.output_memory.address)
+        arrays = session.run(list(outputs), tensors(lane.inputs, lane.input_memory.address))
+        for output, array in zip(outputs.values(), arrays, strict=True):
+            output[...] = array
 
-        def run_with_iobinding(self, binding, options):
-            threads.add(threading.get_ident())
-            self.real.run_with_iobinding(binding, options)
-            feed = {name: device_view(self.slot.inputs, name) for name in self.slot.inputs.layout}
-            for block in (self.slot.results, self.slot.candidates):
-                for name, array in zip(block.layout, session.run(list(block.layout), feed), strict=True):
-                    device_view(block, name)[...] = array
-
-    def create_replaying(slot, *arguments, **options):
-        create(slot, *arguments, **options)
-        slot.session = Replaying(slot)
-
-    slots.Slot.__init__ = create_replaying
+    cuda.Lane.replay = replay_and_compute
     return threads
+
+
+def ignore_the_general_sessions_results():
+    """They are garbage here, and only their shapes mean anything."""
+    run = cuda.CudaEngine._run_general
+
+    def run_and_ignore(engine, request, slot, frames):
+        run(engine, request, slot, frames)
+        return lambda: [engine.detections(one, np.zeros((0, 4)), np.zeros(0), np.zeros(0)) for one in request.frames]
+
+    cuda.CudaEngine._run_general = run_and_ignore
 
 
 def same(found, expected):
@@ -76,41 +84,50 @@ def placement(path):
             open_session(path, [cuda.cuda_provider(read_info(path), 0, 64, capture=True)], options)
             nodes = onnx.load(options.optimized_model_filepath).graph.node
         graphs[str(shape)] = Counter(f"{node.domain}:{node.op_type}".lstrip(":") for node in nodes)
-    return {"provider": Detector(path).provider, "graphs": graphs}
+    return graphs
 
 
 def loads(path):
-    return Detector(path, "cuda").provider
+    """Without the warm-up, as no convolution can run."""
+    cuda.CudaEngine.run = lambda *_: None
+    return Detector(path).provider
 
 
 def trace(path):
-    """Marks each call on stderr, between the placeholder's lines."""
+    """Marks the last call on stderr, between the placeholder's lines, and returns what it asked of the driver."""
     detector = Detector(path, "cuda")
     compute_on_the_cpu(path)
-    for call in range(hot_shapes.REPEATS + 2):
-        print(f"@call {call}", file=sys.stderr, flush=True)
-        detector(frame(call), conf=0.45)
+    detector.warm(40, 56)
+    before = DRIVER.calls.copy()
+    print("@call", file=sys.stderr, flush=True)
+    detector(frame(0), conf=0.45)
     print("@call end", file=sys.stderr, flush=True)
-    return {}
+    return DRIVER.calls - before
+
+
+def building(path):
+    """Calls go on while a lane is being built, and move to it once it is ready."""
+    detector = Detector(path, "cuda")
+    replayed = compute_on_the_cpu(path)
+    may_build = threading.Event()
+    detector._engine._builder.submit(may_build.wait)
+    for seed in range(2 * hot_shapes.REPEATS):
+        detector(frame(seed), 0.45)
+    answered_meanwhile = not replayed
+    may_build.set()
+    detector._engine._last_build.result()
+    return [answered_meanwhile, same([detector(frame(0), 0.45)], [Detector(path, "cpu")(frame(0), 0.45)])]
 
 
 def answers(path):
-    gpu, cpu, threads = Detector(path, "cuda"), Detector(path, "cpu"), compute_on_the_cpu(path)
-    frames, others = [frame(seed) for seed in range(12)], [frame(seed, 50, 30) for seed in range(3)]
-    for _ in range(hot_shapes.REPEATS):
-        gpu.batch([frames[0], *others])
+    gpu = Detector(path, "cuda")
+    cpu = Detector(path, "cpu")
+    threads = compute_on_the_cpu(path)
+    frames = [frame(seed) for seed in range(12)]
+    others = [frame(seed, 50, 30) for seed in range(3)]
+    gpu.warm(40, 56)
+    gpu.warm(50, 30, batch=3)
     expected = [cpu(one, 0.45) for one in frames]
-
-    class OnTheGpu:
-        def __init__(self, array):
-            self.value, self.streams = ort.OrtValue.ortvalue_from_numpy(array, "cuda", 0), []
-
-        def __dlpack_device__(self):
-            return self.value.__dlpack_device__()
-
-        def __dlpack__(self, stream=None):
-            self.streams.append(stream)
-            return self.value.__dlpack__()
 
     def reusing_one_buffer():
         buffer = np.empty_like(frames[0])
@@ -128,8 +145,8 @@ def answers(path):
     with ThreadPoolExecutor(8) as pool:
         streams = [pool.submit(lambda: list(gpu.stream(frames, 0.45))) for _ in range(4)]
         threaded = list(pool.map(lambda one: gpu(one, 0.45), frames))
-    tensors = [OnTheGpu(one) for one in frames]
-    gpu(OnTheGpu(frame(0, 9, 9)))  # a shape with no buffers of its own
+    on_gpu = [DeviceTensor(DRIVER, one) for one in frames]
+    gpu(DeviceTensor(DRIVER, frame(0, 9, 9)))  # a shape with no buffers of its own
     return {
         "different frames": same([gpu(one, 0.45) for one in frames], expected),
         "thresholds": same([gpu(frames[0], 0.48, 0.1)], [cpu(frames[0], 0.48, 0.1)]),
@@ -141,13 +158,14 @@ def answers(path):
         "streams": same(list(gpu.stream(reusing_one_buffer(), 0.45)), expected),
         "threads": same(threaded, expected) and all(same(stream.result(), expected) for stream in streams),
         "one owner": len(threads) == 1 and threading.get_ident() not in threads,
-        "dlpack": same([gpu(tensor, 0.45) for tensor in tensors], expected) and all(t.streams[0] for t in tensors),
-        "float dlpack": "uint8" in refused(lambda: gpu(OnTheGpu(frames[0].astype(np.float32)))),
+        "dlpack": same([gpu(tensor, 0.45) for tensor in on_gpu], expected),
+        "float dlpack": "uint8" in refused(lambda: gpu(DeviceTensor(DRIVER, frames[0].astype(np.float32)))),
         "second gpu": "no GPU 1" in refused(lambda: Detector(path, "cuda", device=1)),
-        "no tensorrt": "libnvinfer.so.10 is missing" in refused(lambda: Detector(path, "tensorrt")),
+        "no faults": not DRIVER.faults,
     }
 
 
 if __name__ == "__main__":
+    ignore_the_general_sessions_results()
     print(json.dumps(globals()[sys.argv[1]](Path(sys.argv[2]))), flush=True)
     os._exit(0)  # the placeholder libraries cannot take onnxruntime's shutdown

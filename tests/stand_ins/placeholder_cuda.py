@@ -9,7 +9,6 @@ cannot run. End the checking process with os._exit. Needs gcc, nm and the CUDA h
 """
 
 import importlib.util
-import re
 import subprocess
 import sys
 from collections import defaultdict
@@ -68,17 +67,13 @@ BODIES = {
     "cudaStreamIsCapturing": "(void *s, int *c) { *c = capturing; return 0; }",
     "__cudaGetKernel": "(void **k, void *f) { *k = f; return 0; }",
 }
-# What yolo_runtime.engines.gpu.cudart calls, read from its source, so that the two cannot drift apart.
-OUR_CALLS = re.findall(
-    r'"(cuda[A-Z]\w+)"', (Path(__file__).parents[2] / "runtime/yolo_runtime/engines/gpu/cudart.py").read_text()
-)
 UNTRACED = ("Regist", "Unreg", "Config", "Error")
 
 
 def needed_symbols(provider: Path) -> dict[str, set[str]]:
     """Group the provider's undefined CUDA symbols by the library expected to hold them."""
     libraries: dict[str, set[str]] = defaultdict(set)
-    libraries |= {"libcurand.so.10": set(), "libcudart.so.13": set(OUR_CALLS)}
+    libraries |= {"libcurand.so.10": set(), "libcuda.so.1": set()}
     libraries["libcudnn.so.9"] = {"cudnnCreate", "cudnnSetStream", "cudnnDestroy"}  # opened at run time
     for line in subprocess.check_output(["nm", "-D", "--undefined-only", provider], text=True).splitlines():
         kind, symbol = line.split()
@@ -104,24 +99,12 @@ def main(out: Path, headers: Path) -> None:
     for library, names in needed_symbols(provider).items():
         versions = out / f"{library}.map"
         versions.write_text(f"{library} {{ global: *; }};")
-        subprocess.run(
-            [
-                "gcc",
-                "-w",
-                "-shared",
-                "-fPIC",
-                f"-I{headers}",
-                "-xc",
-                "-",
-                "-o",
-                out / library,
-                f"-Wl,-soname,{library}",
-                f"-Wl,--version-script={versions}",
-            ],
-            input=PRELUDE + "\n".join(map(definition, sorted(names))),
-            text=True,
-            check=True,
-        )
+        source = PRELUDE + "\n".join(map(definition, sorted(names)))
+        if library == "libcuda.so.1":  # our own calls go on to the stand-in driver
+            source += Path(__file__).with_name("libcuda.c").read_text()
+        linking = ["-shared", "-fPIC", f"-Wl,-soname,{library}", f"-Wl,--version-script={versions}"]
+        command = ["gcc", "-w", f"-I{headers}", *linking, "-xc", "-", "-o", out / library]
+        subprocess.run(command, input=source, text=True, check=True)
 
 
 if __name__ == "__main__":

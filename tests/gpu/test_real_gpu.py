@@ -1,0 +1,53 @@
+"""Checks that no stand-in can run in CI's time, or at all."""
+
+import pytest
+
+from support import DATA, REAL_GPU, assert_same, frame, needs_data, trained_files
+from yolo_export import ExportOptions, export_onnx, verify
+from yolo_runtime import Detector
+from yolo_runtime.engines.diagnosis import problem
+from yolov3 import Settings, evaluate, load_dataset, load_model, train
+
+pytestmark = pytest.mark.skipif(not REAL_GPU, reason="there is no GPU")
+XL_FP32_AP50 = 0.3956  # on the CPU
+
+
+def require(provider):
+    if fault := problem(provider):
+        pytest.skip(fault)
+
+
+@pytest.mark.parametrize("conf", [0.25, 0.0005], ids=["exact", "finished on the host"])
+def test_fp32_on_cuda_matches_pytorch_before_and_after_capture(exported, small, conf):
+    require("cuda")
+    detector = Detector(exported(target="cuda", precision="fp32"), "cuda")
+    for warmed in (False, True):
+        for seed, (width, height) in enumerate([(1280, 720), (333, 500)] * 2):
+            if warmed:
+                detector.warm(height, width)
+            picture = frame(seed, width, height)
+            assert_same(detector(picture, conf, 0.1), small.detect(picture, conf, 0.1), px=0.5, score=1e-3)
+
+
+def test_a_cpu_file_runs_on_cuda(small_onnx, small):
+    require("cuda")
+    assert verify(small_onnx, small, provider="cuda").passed
+
+
+@needs_data
+def test_xl_keeps_its_accuracy_in_fp16(tmp_path):
+    cfg, weights = trained_files("yolo-fastest-1.1-xl")
+    model = load_model(cfg, weights, names=cfg.with_name("coco.names"))
+    assert export_onnx(model, tmp_path / "xl.onnx", ExportOptions(target="cuda")).info.precision == "fp16"
+    assert {"dog", "bicycle"} <= set(Detector(tmp_path / "xl.onnx")(DATA / "photos/dog.jpg").names)
+    pytest.importorskip("faster_coco_eval")
+    dataset = load_dataset(DATA / "coco/val.json", images=DATA / "coco/val")
+    for provider in [provider for provider in ("fused", "cuda") if not problem(provider)]:
+        ap50 = evaluate(tmp_path / "xl.onnx", dataset, "all", provider=provider).ap50
+        assert ap50 == pytest.approx(XL_FP32_AP50, abs=0.002), provider
+
+
+def test_a_short_cuda_run_learns(shapes, small_cfg_file, tmp_path):
+    pytest.importorskip("faster_coco_eval")
+    settings = Settings(str(shapes), str(small_cfg_file), epochs=30, batch=8, device="cuda", workers=2)
+    assert list(train(settings, tmp_path / "run"))[-1].scores.ap50 > 0.6

@@ -1,0 +1,103 @@
+"""What the `fused` provider works out and compiles before it needs a GPU."""
+
+import itertools
+import os
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+pytest.importorskip("cuda.bindings")
+
+from support import EVERY_KIND
+from yolo_export.description import layer_table
+from yolo_runtime.engines.diagnosis import installed_version
+from yolo_runtime.engines.gpu.driver import Chip
+from yolo_runtime.engines.gpu.fused import kernel_cache
+from yolo_runtime.engines.gpu.fused.header import Header
+from yolo_runtime.engines.gpu.fused.launches import Launch, Pointer, share_memory
+from yolo_runtime.engines.gpu.fused.layers import Network
+from yolo_runtime.engines.gpu.fused.plan import Plan, Program
+from yolo_runtime.engines.gpu.fused.weights import Weights
+from yolov3.cfg import parse_cfg
+from yolov3.cfg.architectures import architecture
+
+# An A100, an RTX 3090, an RTX 4090, an H100 and an RTX 5090.
+CHIPS = [
+    Chip(80, 108, 166912),
+    Chip(86, 82, 101376),
+    Chip(89, 128, 101376),
+    Chip(90, 132, 232448),
+    Chip(120, 170, 101376),
+]
+
+
+def program(cfg, chip):
+    return Program(Network(layer_table(cfg)), Weights(), Header(cfg.classes), chip, cfg.classes, cfg.fill, 300)
+
+
+YOLOV3 = program(architecture("yolov3"), CHIPS[3])
+YOLOV3_VARIANTS = Plan(YOLOV3, 32, 416, 416).variants()
+
+
+@given(st.integers(1, 32), st.integers(1, 13), st.integers(1, 13))
+def test_no_shape_needs_a_kernel_or_a_weight_that_loading_did_not_make(batch, rows, columns):
+    weights = YOLOV3.weights.size
+    assert {launch.variant for launch in Plan(YOLOV3, batch, 32 * rows, 32 * columns).launches} <= YOLOV3_VARIANTS
+    assert YOLOV3.weights.size == weights
+
+
+def test_yolov3_has_one_launch_a_convolution_and_reuses_its_memory():
+    plan = Plan(YOLOV3, 1, 416, 416)
+    assert len(plan.launches) == 1 + 75 + 2 + 3 + 1  # the fit, convolutions, upsamples, heads and NMS
+    assert plan.work_size < 30e6  # its maps come to 80 MB
+    assert YOLOV3.weights.size < 1.02 * 2 * architecture("yolov3").floats
+
+
+@given(st.lists(st.lists(st.integers(0, 9), max_size=3), max_size=12), st.lists(st.integers(1, 5000), min_size=10))
+def test_buffers_that_are_live_together_never_overlap(uses, sizes):
+    launches = [Launch("", (1, 1), [Pointer(buffer, 0, "") for buffer in buffers], {}) for buffers in uses]
+    offsets, total = share_memory(launches, sizes)
+    steps = {buffer: [step for step, buffers in enumerate(uses) if buffer in buffers] for buffer in offsets}
+    assert all(offsets[buffer] + sizes[buffer] <= total for buffer in offsets)
+    for a, b in itertools.combinations(offsets, 2):
+        if steps[a][0] <= steps[b][-1] and steps[b][0] <= steps[a][-1]:
+            assert offsets[a] + sizes[a] <= offsets[b] or offsets[b] + sizes[b] <= offsets[a]
+
+
+def hardest(variants):
+    """One variant of each kernel, and of `convolve` those that ask for the most shared memory, pool and split."""
+
+    def staged(variant):
+        constants = dict(variant.constants)
+        return (constants.get("M", 0) + constants.get("N", 0)) * constants.get("K", 0) * variant.stages, variant
+
+    kinds = {}
+    for variant in sorted(variants, key=staged):
+        constants = dict(variant.constants)
+        kinds[variant.kernel, constants.get("POOL"), constants.get("SPLITS")] = variant
+    return set(kinds.values())
+
+
+@pytest.mark.skipif(not installed_version("triton"), reason="Triton is for Linux")
+@pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: f"sm{chip.generation}")
+def test_every_kernel_compiles_within_the_shared_memory(chip, tmp_path, monkeypatch):
+    """With YOLO_ALL_KERNELS=1, every variant of these networks, which takes minutes a chip."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    variants = set()
+    for cfg in (architecture("yolov3"), architecture("yolov3-tiny"), parse_cfg(EVERY_KIND, "")):
+        variants |= Plan(program(cfg, chip), 32, cfg.height, cfg.width).variants()
+    variants = variants if os.environ.get("YOLO_ALL_KERNELS") else hardest(variants)
+    binaries = kernel_cache.load_binaries(variants, chip.generation)
+    kernels = {"fit", "convolve", "slide", "shuffle", "combine", "average", "sift", "suppress"}
+    assert binaries.keys() == variants and {variant.kernel for variant in binaries} == kernels
+    for variant, binary in binaries.items():
+        assert binary.cubin.startswith(b"\x7fELF") and binary.shared_bytes <= chip.shared_bytes, variant
+
+
+def test_its_process_has_no_torch_onnx_triton_or_onnxruntime():
+    code = "import sys, yolo_runtime.engines.gpu.fused.engine; print(*sys.modules)"
+    modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "cuda.bindings.driver" in modules and not modules & {"torch", "onnx", "triton", "onnxruntime"}
