@@ -3,14 +3,28 @@
 import json
 import os
 import signal
+from pathlib import Path
 
+import psutil
 import pyarrow.parquet
 import pytest
 from PIL import Image
 
-from support import frame, run
+from support import frame, invoke
 from yolo_runtime import Detector, YoloError
+from yolo_runtime.cli import main
 from yolo_runtime.jobs import Result, detect_all
+
+
+@pytest.fixture(scope="module")
+def distributed():
+    from yolo_runtime import distributed
+
+    before = {name: os.environ.get(name) for name in ("HOME", "USERPROFILE", "PYTHONUSERBASE")}
+    distributed.start_ray()
+    assert {name: os.environ.get(name) for name in before} == before
+    yield distributed
+    distributed.ray.shutdown()
 
 
 @pytest.fixture
@@ -28,18 +42,24 @@ def single_process(model, folder):
     return {result.frame.source.label: result.found.records() for result in results if isinstance(result, Result)}
 
 
-def test_the_command_writes_the_single_process_results(small_onnx, photos, tmp_path):
+def test_a_local_ray_listens_on_loopback_and_is_told_that_it_is_in_no_cloud(distributed):
+    assert distributed.ray.util.get_node_ip_address() == "127.0.0.1"
+    children = psutil.Process().children()
+    (reporter,) = (child for child in children if "--modules-to-load=UsageStatsHead" in child.cmdline())
+    for name in ("HOME", "USERPROFILE"):
+        assert "local" in Path(reporter.environ()[name], "ray_bootstrap_config.yaml").read_text()
+
+
+def test_the_command_writes_the_single_process_results(small_onnx, photos, tmp_path, distributed):
     (photos / "broken.jpg").write_text("broken")
-    done = run("yolo-detect", small_onnx, photos, "--ray", "--json", tmp_path / "out", timeout=200)
-    assert done.returncode == 1 and "broken.jpg: not an image" in done.stderr, done.stderr
+    done = invoke(main, small_onnx, photos, "--ray", "--json", tmp_path / "out")
+    assert done.exit_code == 1 and "broken.jpg: not an image" in done.stderr, done.stderr
     rows = [json.loads(line) for path in (tmp_path / "out").iterdir() for line in path.read_text().splitlines()]
     assert {(row["width"], row["height"]) for row in rows if not row["error"]} == {(160, 120)}
     assert {row["source"]: row["detections"] for row in rows if not row["error"]} == single_process(small_onnx, photos)
 
 
-def test_a_killed_worker_loses_no_image(small_onnx, photos, tmp_path, monkeypatch):
-    from yolo_runtime import distributed
-
+def test_a_killed_worker_loses_no_image(small_onnx, photos, tmp_path, monkeypatch, distributed):
     marker = tmp_path / "killed"
     home = os.environ["HOME"]
 
@@ -53,15 +73,10 @@ def test_a_killed_worker_loses_no_image(small_onnx, photos, tmp_path, monkeypatc
 
     Mortal.__module__ = "__main__"  # so that it travels by value
     monkeypatch.setattr(distributed, "_Worker", Mortal)
-    try:
-        results = distributed.detect_on_ray(small_onnx, [photos.as_uri()], provider="cpu")  # listed as a bucket is
-        assert os.environ["HOME"] == home
-        assert distributed.ray.util.get_node_ip_address() == "127.0.0.1"
-        assert distributed.write_results(results, str(tmp_path / "out"), parquet=True) == []
-        with pytest.raises(YoloError, match="already exists"):
-            distributed.write_results(results, str(tmp_path / "out"), parquet=True)
-    finally:
-        distributed.ray.shutdown()
+    results = distributed.detect_on_ray(small_onnx, [photos.as_uri()], provider="cpu")  # listed as a bucket is
+    assert distributed.write_results(results, str(tmp_path / "out"), parquet=True) == []
+    with pytest.raises(YoloError, match="already exists"):
+        distributed.write_results(results, str(tmp_path / "out"), parquet=True)
     rows = pyarrow.parquet.read_table(tmp_path / "out").to_pylist()
     assert marker.exists() and len(rows) == 48
     assert {row["source"]: row["detections"] for row in rows} == single_process(small_onnx, photos)

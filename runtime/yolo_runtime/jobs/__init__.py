@@ -18,7 +18,6 @@ from yolo_runtime.support.files import StrPath
 from yolo_runtime.support.threads import map_ahead
 
 LIVE_BATCH = 16  # sources whose frames run together on a GPU
-LIVE_GPU_WORKERS = 2  # one batch is converted to RGB while another runs
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ def detect_sources(
     with closing(reader.in_order()) as items:
         yield from job.in_order(items)
     if PROVIDERS[detector.provider].on_gpu and not tile:
-        live = LiveJob(reader.set_aside, pace, job.together, LIVE_GPU_WORKERS, LIVE_BATCH)
+        live = LiveJob(reader.set_aside, pace, job.together, workers=1, batch=LIVE_BATCH)
     else:
         live = LiveJob(reader.set_aside, pace, job.together, workers, batch=1)
     yield from live.results()

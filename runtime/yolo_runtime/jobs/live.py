@@ -1,6 +1,7 @@
 """Sharing one detector fairly between live sources. Each has a thread that keeps only its newest frame."""
 
 import itertools
+import operator
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -11,7 +12,7 @@ from typing import Generic, TypeVar
 from yolo_runtime.errors import YoloError
 from yolo_runtime.frames import Failure, Frame
 from yolo_runtime.jobs.reading import Pace, Remote
-from yolo_runtime.support.threads import start_daemon
+from yolo_runtime.support.threads import map_ahead, start_daemon, usable_cores
 
 R = TypeVar("R")
 MakeFrame = Callable[[], Frame]
@@ -94,7 +95,7 @@ class LiveJob(Generic[R]):
             feed.newest = None
             feed.busy = True
             feed.last_turn = next(self._turns)
-        answer = pool.submit(lambda: self._detect([replace(make(), interleaved=True) for make in makers]))
+        answer = pool.submit(lambda: self._detect(_make_all(makers)))
         self._detecting[answer] = feeds
         answer.add_done_callback(self._wake)
         self._changed.notify_all()
@@ -121,3 +122,9 @@ class LiveJob(Generic[R]):
     def _wake(self, _: object = None) -> None:
         with self._changed:
             self._changed.notify_all()
+
+
+def _make_all(makers: Sequence[MakeFrame]) -> list[Frame]:
+    """The GPU waits while a batch is converted to RGB, so every core helps."""
+    frames = map_ahead(operator.call, makers, usable_cores(), len(makers)) if len(makers) > 1 else [makers[0]()]
+    return [replace(frame, interleaved=True) for frame in frames]

@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 import signal
@@ -135,7 +136,9 @@ def test_a_urls_secrets_stay_out_of_results_and_file_names():
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_ctrl_c_leaves_valid_output(small_onnx, photos, stop):
     command = [Path(sys.executable).with_name("yolo-detect"), small_onnx, *["other"] * 3000]
-    with subprocess.Popen([*command, "--json", "out.jsonl", "--coco", "out.json", "--draw", "out"]) as process:
+    command += ["--json", "out.jsonl", "--coco", "out.json", "--draw", "out"]
+    heed_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with subprocess.Popen(command, preexec_fn=heed_ctrl_c) as process:
         while not Path("out/a-3.png").exists() and process.poll() is None:
             time.sleep(0.02)
         process.send_signal(stop)

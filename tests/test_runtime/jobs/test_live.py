@@ -147,11 +147,11 @@ def test_16_streams_take_turns_and_one_that_stalls_or_dies_holds_up_none(
                 assert result.frame.index > latest.get(label, -1)
                 latest[label] = result.frame.index
                 turns[label] += len(latest) == 16  # counted once all have begun
-                time.sleep(0.002)  # slower than the cameras together, on any machine
+                time.sleep(0.003)  # slower than the cameras together, on any machine
                 if turns.total() >= 320:
                     break
     assert failures == [f"{server.url}/gone"]
-    assert min(turns.values()) >= 10 and max(turns.values()) <= 30
+    assert max(turns.values()) <= 2 * min(turns.values())  # loose, as a busy machine may starve a camera's thread
     assert any(len(call.args[0]) > 1 for call in batch.call_args_list) == on_gpu
 
 
