@@ -1,19 +1,27 @@
 """How far an exported file is from the unfused PyTorch model."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+import copy
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from yolo_export.graph.trace import head_names
 from yolo_runtime import Detections, Detector, YoloError
+from yolo_runtime.choices import Provider
 from yolo_runtime.detections import CONF, IOU
-from yolo_runtime.engines.sessions import open_session
+from yolo_runtime.engines.gpu.cuda import cuda_provider
+from yolo_runtime.engines.onnx_file import read_model
+from yolo_runtime.engines.openvino import compile_options, import_openvino
+from yolo_runtime.engines.providers import require_provider
+from yolo_runtime.engines.sessions import CPU, ExecutionProvider, open_session
 from yolo_runtime.images import Pixels, as_pixels
 from yolo_runtime.metadata import ModelInfo, read_info
 from yolo_runtime.support.files import StrPath
@@ -23,9 +31,14 @@ from yolov3.nn.fit import clip
 from yolov3.nn.model import Model
 from yolov3.synthetic.shapes import draw_shapes
 
-CANDIDATES_PER_FRAME = 100  # the threshold drops until this many pass, so a frame with no objects still tests
+log = logging.getLogger("yolo")
+PASSING_PER_FRAME = 100  # the threshold drops until this many scores pass, so a frame with no objects still tests
 LEAST_CONF = 1e-5  # below this, a runtime's sigmoid is mostly rounding
 LEAST_COMPARED = 20
+ROUNDING_ALLOWANCE = 8  # another order of summing may round this many times worse than PyTorch's
+WIDEST = 20  # a model that rounds worse than this many times the limits is too unstable to vouch for
+BARE_PROVIDERS = ("cpu", "cuda", "openvino")  # those that run a graph as it is, and return any of its values
+BareRun = Callable[[Pixels], list[NDArray[Any]]]
 
 
 class Limits(NamedTuple):
@@ -50,20 +63,23 @@ class Parity:
     wrong: int = 0
 
     @property
+    def gaps(self) -> tuple[float, float, float]:
+        return self.box_px, self.score, self.relative_score
+
+    @property
     def passed(self) -> bool:
-        within = all(
-            getattr(self, name) <= getattr(self.limits, name) for name in ("box_px", "score", "relative_score")
-        )
+        within = all(gap <= limit for gap, limit in zip(self.gaps, self.limits, strict=False))
         return within and self.compared > 0 and not self.wrong
 
     def __add__(self, other: "Parity") -> "Parity":
-        gaps = np.max([[one.box_px, one.score, one.relative_score] for one in (self, other)], 0).tolist()
-        return Parity(self.limits, self.compared + other.compared, gaps[0], gaps[1], gaps[2], self.wrong + other.wrong)
+        box_px, score, relative = np.maximum(self.gaps, other.gaps).tolist()  # unlike max(), it keeps a NaN
+        return Parity(self.limits, self.compared + other.compared, box_px, score, relative, self.wrong + other.wrong)
 
     def __str__(self) -> str:
+        reference = "PyTorch" if self.limits in LIMITS.values() else "PyTorch in float64"
         text = (
-            f"largest gap from PyTorch over {self.compared} boxes: {self.box_px:.2g} px "
-            f"(limit {self.limits.box_px:g}), {self.score:.2g} in score (limit {self.limits.score:g})"
+            f"largest gap from {reference} over {self.compared} boxes: {self.box_px:.2g} px "
+            f"(limit {self.limits.box_px:.2g}), {self.score:.2g} in score (limit {self.limits.score:.2g})"
         )
         if not self.relative_score <= self.limits.relative_score:
             text += f", {self.relative_score:.0%} of a small score (limit {self.limits.relative_score:.0%})"
@@ -73,25 +89,28 @@ class Parity:
         return {name: value for name, value in asdict(self).items() if name != "limits"}
 
 
-def verify(path: StrPath, model: Model, *, provider: str | None = None, frames: Iterable[Any] = ()) -> Parity:
-    """Compare an fp32 or fp16 file with `model` on `frames`, or on generated ones. Look at the result's `passed`."""
-    path, info = Path(path), read_info(Path(path))
+def verify(path: StrPath, model: Model, *, provider: Provider | None = None, frames: Iterable[Any] = ()) -> Parity:
+    """Compare an fp32 or fp16 file with `model` on `frames`, or on generated ones. Look at the result's `passed`.
+
+    PyTorch rounds too. So an fp32 file that misses the limits is judged again, against the network in float64, with
+    limits widened by PyTorch's own gap from that. Few models need it, and it takes several times as long.
+    """
+    path = Path(path)
+    info = read_info(path)
     check_source(path, info, model)
     if info.precision not in LIMITS:
         raise YoloError(
             f"{path}: int8 is judged by its loss of AP50, not box by box; use yolo_export.accuracy.verify_int8"
         )
-    frames, parity = list(frames) or list(check_frames(model)), Parity(LIMITS[info.precision])
-    if info.outputs == "detections":
-        detector = Detector(path, provider)
-        for frame in map(as_pixels, frames):
-            parity += _compare_detections(detector, model, frame, parity.limits)
-        del detector
-    if parity.compared < LEAST_COMPARED:
-        session = _tapped_session(path, model)
-        for frame in map(as_pixels, frames):
-            parity += _compare_every_box(session, info, model, frame, parity.limits)
-    return parity
+    frames = list(frames) or list(check_frames(model))
+    parity = _judge(path, info, provider, model, frames, LIMITS[info.precision])
+    if parity.passed or info.precision != "fp32":
+        return parity
+    exact = replace(model, network=copy.deepcopy(model.network).double())
+    rounding = Parity(parity.limits)
+    for frame in map(as_pixels, frames):
+        rounding += _compare_every_box(*model.decoded(frame), exact, frame, parity.limits)
+    return _judge(path, info, provider, exact, frames, _widened(rounding))
 
 
 def check_source(path: Path, info: ModelInfo, model: Model) -> None:
@@ -101,24 +120,62 @@ def check_source(path: Path, info: ModelInfo, model: Model) -> None:
 
 def check_frames(model: Model) -> Iterator[Pixels]:
     """The network's own size, a wide frame large enough for the gathered resize, and a small odd tall one."""
-    width, height = model.cfg.width, model.cfg.height
-    for seed, size in enumerate(
-        [(width, height), (4 * width + 3, 9 * height // 4), (width // 2 + 1, 3 * height // 4 + 1)]
-    ):
+    width = model.cfg.width
+    height = model.cfg.height
+    sizes = [(width, height), (4 * width + 3, 9 * height // 4), (width // 2 + 1, 3 * height // 4 + 1)]
+    for seed, size in enumerate(sizes):
         yield draw_shapes(seed, *size)[0]
+
+
+def _widened(rounding: Parity) -> Limits:
+    """`rounding` is how far PyTorch in fp32 is from itself in float64."""
+    usual = np.array(rounding.limits[:3])
+    box_px, score, relative = np.minimum(usual + ROUNDING_ALLOWANCE * np.array(rounding.gaps), WIDEST * usual).tolist()
+    return Limits(box_px, score, relative, rounding.limits.iou * box_px / rounding.limits.box_px)
+
+
+def _judge(
+    path: Path, info: ModelInfo, provider: Provider | None, model: Model, frames: Sequence[Any], limits: Limits
+) -> Parity:
+    """By the detections and, where they are few or the file has no NMS, by every box."""
+    parity = Parity(limits)
+    if info.outputs == "detections":
+        detector = Detector(path, provider)
+        for frame in map(as_pixels, frames):
+            parity += _compare_detections(detector, model, frame, limits)
+        del detector
+    if parity.compared >= LEAST_COMPARED:
+        return parity
+    run = _open_bare(path, info, _bare_provider(path, info, provider), model)
+    for frame in map(as_pixels, frames):
+        outputs = [torch.from_numpy(array) for array in run(frame)]
+        boxes, scores = outputs if info.outputs == "decoded" else model.postprocess.decoded(outputs, *frame.shape[:2])
+        parity += _compare_every_box(boxes[0], scores[0], model, frame, limits)
+    return parity
 
 
 def _compare_detections(detector: Detector, model: Model, frame: Pixels, limits: Limits) -> Parity:
     boxes, scores = model.decoded(frame)
-    lowest = float(scores.flatten().topk(min(CANDIDATES_PER_FRAME, scores.numel())).values[-1])
-    conf = min(CONF, max(lowest, LEAST_CONF))
-    zoom = _zoom(model, frame)
-    found = detector(frame, conf, IOU)
-    return compare(found, boxes, scores, clip(boxes, *frame.shape[:2]), zoom, conf, limits)
+    if detector.info.fixed_thresholds:
+        conf = detector.info.conf
+        iou = detector.info.iou
+    else:
+        lowest = float(scores.flatten().topk(min(PASSING_PER_FRAME, scores.numel())).values[-1])
+        conf = min(CONF, max(lowest, LEAST_CONF))
+        iou = IOU
+    clipped = clip(boxes, *frame.shape[:2])
+    return compare(detector(frame, conf, iou), boxes, scores, clipped, _zoom(model, frame), conf, limits, iou)
 
 
 def compare(
-    found: Detections, boxes: Tensor, scores: Tensor, clipped: Tensor, zoom: Tensor, conf: float, limits: Limits
+    found: Detections,
+    boxes: Tensor,
+    scores: Tensor,
+    clipped: Tensor,
+    zoom: Tensor,
+    conf: float,
+    limits: Limits,
+    iou: float = IOU,
 ) -> Parity:
     """Judge detections against every box and score of the reference.
 
@@ -126,50 +183,72 @@ def compare(
     each detection is a reference candidate, none overlaps another, and every other candidate has a reason to be absent.
     """
     own_boxes, own_scores, class_ids = map(torch.from_numpy, (found.boxes, found.scores, found.class_ids))
-    rows, box_gaps = torch.zeros_like(class_ids), torch.zeros_like(own_scores)
+    rows = torch.zeros_like(class_ids)
+    box_gaps = torch.zeros_like(own_scores)
     for n, (box, score, class_id) in enumerate(zip(own_boxes, own_scores, class_ids, strict=True)):
         distance = ((clipped - box).abs() * zoom).amax(1)
         rows[n] = (distance / limits.box_px + _relative(scores[:, class_id], score) / limits.relative_score).argmin()
         box_gaps[n] = distance[rows[n]]
-    kept, kept_scores = boxes[rows], scores[rows, class_ids]
+    kept = boxes[rows]
+    kept_scores = scores[rows, class_ids]
     same_class = class_ids[:, None] == class_ids
-    repeated = ((box_iou(kept[:, None], kept) > IOU + limits.iou) & same_class).triu(1).any(0).sum()
+    repeated = ((box_iou(kept[:, None], kept) > iou + limits.iou) & same_class).triu(1).any(0).sum()
 
     floor = float(own_scores[-1]) if found.capped else conf
     wanted, wanted_ids = (scores - _slack(scores, limits) > floor).nonzero(as_tuple=True)
-    rivals = (wanted_ids[:, None] == class_ids) & (
-        scores[wanted, wanted_ids, None] <= kept_scores + 2 * _slack(kept_scores, limits)
-    )
-    covered = (box_iou(boxes[wanted, None], kept) > IOU - limits.iou) | (wanted[:, None] == rows)
+    outscored = scores[wanted, wanted_ids, None] <= kept_scores + 2 * _slack(kept_scores, limits)
+    rivals = (wanted_ids[:, None] == class_ids) & outscored
+    covered = (box_iou(boxes[wanted, None], kept) > iou - limits.iou) | (wanted[:, None] == rows)
     missing = (~(rivals & covered).any(1)).sum()
     return _gaps(box_gaps, own_scores, kept_scores, limits) + Parity(limits, wrong=int(repeated + missing))
 
 
-def _compare_every_box(session: Any, info: ModelInfo, model: Model, frame: Pixels, limits: Limits) -> Parity:
-    names = ["boxes", "scores"] if info.outputs == "decoded" else head_names(model.cfg)
-    outputs = [torch.from_numpy(array) for array in session.run(names, _feed(session, frame))]
-    own_boxes, own_scores = (
-        outputs if info.outputs == "decoded" else model.postprocess.decoded(outputs, *frame.shape[:2])
-    )
+def _compare_every_box(own_boxes: Tensor, own_scores: Tensor, model: Model, frame: Pixels, limits: Limits) -> Parity:
     boxes, scores = model.decoded(frame)
-    apart = (clip(own_boxes[0], *frame.shape[:2]) - clip(boxes, *frame.shape[:2])).abs() * _zoom(model, frame)
-    return _gaps(apart.amax(1), own_scores[0], scores, limits)
+    apart = (clip(own_boxes, *frame.shape[:2]) - clip(boxes, *frame.shape[:2])).abs() * _zoom(model, frame)
+    return _gaps(apart.amax(1), own_scores, scores, limits)
 
 
-def _feed(session: Any, frame: Pixels) -> dict[str, Any]:
-    """Every input that the session lists. Only files with NMS take thresholds."""
-    values = {
-        "images": np.ascontiguousarray(frame)[None],
-        "conf": np.array(CONF, np.float32),
-        "iou": np.array(IOU, np.float32),
-    }
-    return {listed.name: values[listed.name] for listed in session.get_inputs()}
+def _bare_provider(path: Path, info: ModelInfo, asked: Provider | None) -> Provider:
+    if asked is None or asked in BARE_PROVIDERS:
+        return require_provider(asked or "cpu")
+    if info.outputs != "detections":
+        raise YoloError(f"{path}: {asked} runs only files with NMS; check this one on {', '.join(BARE_PROVIDERS)}")
+    log.warning("check: %s had few detections to compare, so the boxes under the threshold are checked on cpu", asked)
+    return "cpu"
 
 
-def _tapped_session(path: Path, model: Model) -> Any:
-    """A session that also returns the head maps. Protobuf merges what is appended to a message."""
-    taps = onnx.ModelProto(graph=onnx.GraphProto(output=[onnx.ValueInfoProto(name=n) for n in head_names(model.cfg)]))
-    return open_session(path.read_bytes() + taps.SerializeToString())
+def _open_bare(path: Path, info: ModelInfo, provider: Provider, model: Model) -> BareRun:
+    """A call that returns the file's decoded boxes and scores if it has them, and else its head maps."""
+    names = ["boxes", "scores"] if info.outputs == "decoded" else head_names(model.cfg)
+    taps = [] if info.outputs == "decoded" else [onnx.ValueInfoProto(name=name) for name in names]
+    # Protobuf merges what is appended to a message.
+    content = read_model(path) + onnx.ModelProto(graph=onnx.GraphProto(output=taps)).SerializeToString()
+    if provider == "openvino":
+        core = import_openvino().Core()
+        compiled = core.compile_model(core.read_model(content), "CPU", compile_options())
+        inputs = [port.any_name for port in compiled.inputs]
+
+        def run(frame: Pixels) -> list[NDArray[Any]]:
+            results = compiled(_feed(inputs, frame))
+            return [results[name] for name in names]
+
+        return run
+    session = open_session(content, [CPU if provider == "cpu" else _cuda(info)], name=path)
+    inputs = [listed.name for listed in session.get_inputs()]
+    return lambda frame: list(session.run(names, _feed(inputs, frame)))
+
+
+def _cuda(info: ModelInfo) -> ExecutionProvider:
+    """The engine's own options, on a stream of onnxruntime's."""
+    name, options = cuda_provider(info, device=0, stream=0, capture=False)
+    return name, {key: value for key, value in options.items() if key != "user_compute_stream"}
+
+
+def _feed(inputs: Sequence[str], frame: Pixels) -> dict[str, Any]:
+    """Only files with NMS take thresholds."""
+    values = {"images": frame[None].copy(), "conf": np.array(CONF, np.float32), "iou": np.array(IOU, np.float32)}
+    return {name: values[name] for name in inputs}
 
 
 def _gaps(box_gaps: Tensor, own: Tensor, reference: Tensor, limits: Limits) -> Parity:

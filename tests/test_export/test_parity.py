@@ -1,0 +1,88 @@
+"""The parity gate forgives a model's own rounding, and no fault of the graph."""
+
+import onnx
+import pytest
+import torch
+from onnx import numpy_helper
+
+from support import conv, head, net
+from yolo_export import ExportOptions, export_onnx, parity, verify
+from yolo_export.graph.assemble import weight_names
+from yolo_runtime import YoloError
+from yolov3.cfg import parse_cfg
+from yolov3.synthetic.seeded import seeded_model
+
+FIRST_KERNEL, _ = weight_names(0)
+_, HEAD_BIAS = weight_names(2)
+
+
+@pytest.fixture(scope="module")
+def rough():
+    """The first layer adds a large offset that the second takes away, so fp32 itself loses three digits."""
+    model = seeded_model(parse_cfg(net(64, 64) + conv(8, 3, 4, "linear") + conv(8, 1) + head("3,4,5"), ""))
+    first, second = model.network.blocks[0], model.network.blocks[1]
+    with torch.no_grad():
+        first.norm.bias += 3000
+        second.norm.running_mean += 3000 * second.conv.weight.sum((1, 2, 3))
+    return model
+
+
+@pytest.fixture(scope="module")
+def rough_onnx(once, rough):
+    return once("rough.onnx", lambda path: export_onnx(rough, path, ExportOptions(target="cpu")))
+
+
+def spoiled(path, folder, name, change):
+    graph = onnx.load(path)
+    (tensor,) = [tensor for tensor in graph.graph.initializer if tensor.name == name]
+    tensor.CopyFrom(numpy_helper.from_array(change(numpy_helper.to_array(tensor).copy()), name))
+    onnx.save(graph, folder / "spoiled.onnx")
+    return folder / "spoiled.onnx"
+
+
+def shift(rows, by):
+    def change(bias):
+        bias[rows] += by
+        return bias
+
+    return change
+
+
+def test_a_model_that_rounds_badly_in_pytorch_too_is_exported(rough, rough_onnx):
+    found = verify(rough_onnx, rough, provider="cpu")
+    assert found.passed and found.score > parity.LIMITS["fp32"].score
+    assert "PyTorch in float64" in str(found)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        (FIRST_KERNEL, lambda kernel: kernel * 1.01),
+        (FIRST_KERNEL, lambda kernel: kernel[..., ::-1]),
+        (FIRST_KERNEL, lambda kernel: kernel[:, ::-1]),
+        (HEAD_BIAS, shift(slice(2, None, 8), 0.02)),
+        (HEAD_BIAS, shift(slice(4, None, 8), 0.02)),
+        (HEAD_BIAS, shift(0, float("nan"))),
+    ],
+    ids=["1% of gain", "mirrored", "BGR", "2% wider", "objectness", "NaN"],
+)
+def test_planted_faults_are_caught_under_the_widened_limits(rough, rough_onnx, tmp_path, name, change):
+    assert not verify(spoiled(rough_onnx, tmp_path, name, change), rough, provider="cpu").passed
+
+
+def test_a_well_behaved_model_gains_little_room(small, small_onnx, tmp_path):
+    path = spoiled(small_onnx, tmp_path, weight_names(18)[1], shift(slice(4, None, 8), 0.002))
+    found = verify(path, small, provider="cpu")
+    assert not found.passed and found.limits.box_px < 0.06 and found.limits.score < 2e-4
+
+
+@pytest.mark.parametrize("outputs", ["decoded", "raw"])
+def test_a_file_without_nms_is_checked_on_the_provider_asked_for(small, exported, monkeypatch, outputs):
+    path = exported(outputs=outputs)
+    monkeypatch.delattr(parity, "open_session")
+    assert verify(path, small, provider="openvino").passed
+    with pytest.raises(YoloError, match="tensorrt runs only files with NMS"):
+        verify(path, small, provider="tensorrt")
+    monkeypatch.setattr("yolo_runtime.engines.providers.problem", lambda provider: "no GPU")
+    with pytest.raises(YoloError, match="provider cuda: no GPU"):
+        verify(path, small, provider="cuda")
