@@ -1,5 +1,6 @@
 """The network, the fit and decoding, judged by OpenCV's Darknet importer and by values worked out by hand."""
 
+import functools
 import math
 
 import cv2
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from support import DATA, TRAINED, conv, frame, head, needs_data, net, small_cfg, trained_files
 from yolo_runtime.images import read_image
 from yolov3.cfg import parse_cfg, read_cfg
+from yolov3.cfg.architectures import architecture
 from yolov3.loading.weights import write_weights
 from yolov3.nn.fit import Fit
 from yolov3.nn.model import as_batch
@@ -20,7 +22,7 @@ from yolov3.nn.postprocess import Postprocess
 from yolov3.sources import load_model
 from yolov3.synthetic.seeded import seeded_model
 
-OPENCV_CFGS = ("yolov3", "yolov3-tiny", "yolov3-spp", "yolov3-voc", "yolov3-tiny_3l", "yolov4", "yolov4-tiny")
+OPENCV_CFGS = ("yolov3", "yolov3-tiny_3l", "yolov4", "yolov4-tiny")
 
 
 def assert_opencv_agrees(model, picture, folder):
@@ -43,6 +45,75 @@ def assert_opencv_agrees(model, picture, folder):
     assert scores.max() > 0.3
     np.testing.assert_allclose(boxes, np.hstack([centres - halves, centres + halves]), atol=0.05)
     np.testing.assert_allclose(scores, rows[:, 5:], atol=1e-4)
+
+
+def route(*layers, extra=""):
+    return f"[route]\nlayers={','.join(map(str, layers))}\n{extra}\n"
+
+
+def shortcut(source):
+    return f"[shortcut]\nfrom={source}\nactivation=linear\n"
+
+
+def pool(size, stride=1):
+    return f"[maxpool]\nsize={size}\nstride={stride}\n"
+
+
+def csp_and_pan(body_activation, neck_activation, **head_options):
+    """YOLOv4 in miniature: a cross-stage block, SPP, and a neck that goes up and down, with its fine head first."""
+    body = functools.partial(conv, activation=body_activation)
+    neck = functools.partial(conv, activation=neck_activation)
+    stem = [body(8, 3, 2), body(16, 3, 2)]
+    stage = [body(8, 1), route(-2), body(8, 1), body(8, 1), body(8), shortcut(-3), body(8, 1), route(-1, -7)]
+    pyramid = [body(16, 1), body(16, 3, 2), pool(5), route(-2), pool(9), route(-4), pool(13), route(-1, -3, -5, -6)]
+    up = [neck(8, 1), UPSAMPLE, route(10), neck(8, 1), route(-1, -3), neck(16), head("0,1,2", **head_options)]
+    down = [route(-3), neck(16, 3, 2), route(-1, 18), neck(16), head("3,4,5", **head_options)]
+    return [*stem, *stage, *pyramid, *up, *down]
+
+
+def v4_tiny():
+    """Routes that take half of a map, and two heads that share an anchor."""
+    stage = [conv(16), route(-1, extra="groups=2\ngroup_id=1"), conv(8), conv(8), route(-1, -2), conv(16, 1)]
+    coarse = [route(-6, -1), pool(2, 2), conv(16), head("3,4,5", extra="scale_x_y=1.05")]
+    fine = [route(-3), conv(8, 1), UPSAMPLE, route(-1, 7), conv(16), head("1,2,3", extra="scale_x_y=1.05")]
+    return [conv(8, 3, 2), conv(16, 3, 2), *stage, *coarse, *fine]
+
+
+def v7():
+    """An ELAN block of four branches, and halving by a pool beside a strided convolution."""
+    swish = functools.partial(conv, activation="swish")
+    elan = [swish(8, 1), route(-2), swish(8, 1), swish(8), swish(8), swish(8), swish(8), route(-1, -3, -5, -7)]
+    halve = [route(-3), pool(2, 2), swish(8, 1), route(-3), swish(8, 1), swish(8, 3, 2), route(-1, -4)]
+    fine = [swish(16, 1), head("0,1,2", **NEW_COORDS)]
+    return [swish(8, 3, 2), swish(16, 3, 2), *elan, *fine, *halve, head("3,4,5", **NEW_COORDS)]
+
+
+UPSAMPLE = "[upsample]\nstride=2\n"
+NEW_COORDS = {"extra": "new_coords=1\nscale_x_y=2\nnms_kind=diounms", "activation": "logistic"}
+LATER_YOLOS = {
+    "v4": csp_and_pan("mish", "leaky", extra="scale_x_y=1.2\niou_loss=ciou\nnms_kind=greedynms"),
+    "v4-tiny": v4_tiny(),
+    "v4-csp": csp_and_pan("mish", "mish", **NEW_COORDS),
+    "v7": v7(),
+}
+
+
+@pytest.mark.parametrize("name", LATER_YOLOS)
+def test_later_yolos_match_opencv(name, tmp_path):
+    model = seeded_model(parse_cfg(net(64, 48) + "".join(LATER_YOLOS[name]), name))
+    assert_opencv_agrees(model, frame(), tmp_path)
+
+
+@pytest.mark.parametrize("name", ["yolov3-tiny", "yolov3-spp"])  # the latter has all of yolov3's layers
+def test_named_architectures_match_opencv(name, tmp_path):
+    assert_opencv_agrees(seeded_model(architecture(name, 2).with_size((96, 64))), frame(), tmp_path)
+
+
+def test_depthwise_layers_and_channel_attention_match_opencv(tmp_path):
+    """The layers of the trained models, for checkouts that lack those."""
+    layers = [conv(8, 3, 2), conv(8, 5, extra="batch_normalize=1\ngroups=8"), "[dropout]\n", shortcut(-3)]
+    layers += ["[avgpool]\n", conv(8, 1, 1, "logistic", ""), "[scale_channels]\nfrom=-3\n", head("0,1,2")]
+    assert_opencv_agrees(seeded_model(parse_cfg(net(64, 32) + "".join(layers), "")), frame(), tmp_path)
 
 
 @needs_data
@@ -95,14 +166,8 @@ def test_weightless_layers_by_hand():
     assert weightless("[maxpool]\nsize=2\nstride=1", x)[0].tolist() == [[-1, -2], [-3, -4]]
     assert weightless("[maxpool]\nsize=2\nstride=1\npad_with_zeros=1", x)[0].tolist() == [[-1, 0], [0, 0]]
     assert weightless("[shortcut]\nfrom=0", x)[:, 0, 0].tolist() == [-2, -10, -18, -1, -5, -9]
-    assert weightless("[route]\nlayers=0\n[shortcut]\nfrom=1\n[route]\nlayers=-1,0", x)[:, 0, 0].tolist() == [
-        -2,
-        -10,
-        -18,
-        -1,
-        -5,
-        -9,
-    ]
+    wider = route(0) + shortcut(1) + route(-1, 0)
+    assert weightless(wider, x)[:, 0, 0].tolist() == [-2, -10, -18, -1, -5, -9]
     assert weightless("[route]\nlayers=1,1,1\ngroups=3\ngroup_id=1", x)[:, 0, 0].tolist() == [-9, -1] * 3
     assert weightless("[avgpool]\n[scale_channels]\nfrom=1", x)[0].tolist() == [[2.5, 5], [7.5, 10]]
     assert weightless("[maxpool]\nstride=2\n[upsample]\nscale=3", x)[0].tolist() == [[-3, -3], [-3, -3]]
