@@ -2,33 +2,52 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import Tensor
 
+from yolo_runtime.choices import FitName, check_choice
 from yolo_runtime.errors import YoloError
 from yolo_runtime.support.files import StrPath, protect_inputs, write_text
 from yolov3.cfg import Cfg
 from yolov3.cfg.layers import MaxPool
 from yolov3.loading import official
 from yolov3.loading.foreign import Checkpoint, read_checkpoint
-from yolov3.loading.locate import find_cfg, find_files, names_beside
-from yolov3.loading.names import numbered_names, read_anchors, read_names
+from yolov3.loading.locate import architecture_name, find_cfg, find_files, is_whole_source, names_beside
+from yolov3.loading.names import COCO, numbered_names, read_anchors, read_names
 from yolov3.loading.weights import (
     PJREDDIE,
     PYTORCH_YOLOV3,
     Header,
+    boundaries,
     check_length,
     check_values,
     classes_for,
+    read_convolutions,
     read_header,
-    read_weights,
     write_weights,
 )
 from yolov3.nn.model import Model
 from yolov3.nn.network import Darknet
 
 log = logging.getLogger("yolo")
+OWN_CFG = "use the cfg that it was trained with"
+Stored = Header | Checkpoint
+Convolutions = dict[int, Sequence[Tensor]]  # each one's arrays, by layer index
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """Weights to fine-tune, which may be those of the first layers only."""
+
+    cfg: Cfg  # as they were trained, as far as that is known
+    names: Sequence[str]
+    convolutions: Convolutions
+
+    @property
+    def has_heads(self) -> bool:
+        return any(index - 1 in self.convolutions for index in self.cfg.head_indices)
 
 
 def load_model(
@@ -38,76 +57,136 @@ def load_model(
     names: StrPath | None = None,
     anchors: StrPath | None = None,
     size: int | tuple[int, int] | None = None,
-    fit: str | None = None,
+    fit: FitName | None = None,
 ) -> Model:
     """Load `source`, which is a cfg or an architecture's name (with `weights`), a run folder, or an official name.
 
     `size` is one side or (width, height). `fit` is letterbox or stretch; by default, the one used in training.
     """
     cfg = find_cfg(source).with_size(size)
-    cfg_path, weights_path, labels = find_files(source, weights)
-    names_path = Path(names) if names else names_beside(cfg_path)
-    labels = read_names(names_path) if names_path else labels
-    stored = read_checkpoint(weights_path) or read_header(weights_path, cfg)
-    if not cfg_path:
-        cfg = cfg.with_classes(stored_classes(cfg, stored) or cfg.classes)
-    if isinstance(stored, Header):
-        check_length(weights_path, cfg, stored)
+    found = find_files(source, weights)
+    names_path = Path(names) if names else names_beside(found.cfg)
+    labels = read_names(names_path) if names_path else found.names
+    stored = _open(found.weights, cfg)
+    if not found.cfg:
+        cfg = cfg.with_classes(classes_for(cfg, stored.floats) or cfg.classes)
+    _check_length(found.weights, cfg, stored)
     if labels and len(labels) != cfg.classes:
         raise YoloError(
             f"{names_path}: it has {len(labels)} names, but the model has {cfg.classes} classes; list them all"
         )
-    cfg = _as_trained(cfg, weights_path, stored, described=not cfg_path)
+    cfg = _as_trained(cfg, found.weights, stored, described=not found.cfg)
     if anchors:
         cfg = cfg.with_anchors(read_anchors(Path(anchors)))
     cfg = _with_fit(cfg, stored, fit)
+    network = _network(cfg, _convolutions(found.weights, cfg, stored), found.weights)
 
-    network = Darknet(cfg).eval()
-    if isinstance(stored, Header):
-        read_weights(weights_path, network, stored)
-    else:
-        _fill(network, stored.convolutions, weights_path)
     if not labels:
         log.warning("names: none given, so classes are numbered; pass --names FILE")
     if kinds := {part.values.get("nms_kind", "default") for part in cfg.sections} - {"default"}:
         log.info("nms: the cfg's nms_kind=%s is replaced by plain greedy NMS", ", ".join(sorted(kinds)))
-    files = tuple(Path(path) for path in (cfg_path, weights_path, names_path, anchors) if path)
+    files = tuple(Path(path) for path in (found.cfg, found.weights, names_path, anchors) if path)
     seen = stored.seen if isinstance(stored, Header) else 0
-    return Model(cfg, network, labels or numbered_names(cfg.classes), files, seen)
+    return Model(cfg, network, labels or numbered_names(cfg.classes), files, seen, found.trained_on)
+
+
+def load_pretrained(source: StrPath, weights: StrPath, classes: int) -> Pretrained:
+    """Read `weights` as `load_model` does, for training the network `source` on this many classes.
+
+    They are a run, an official name, or a file, which may be partial or have other classes than the cfg says.
+    """
+    if is_whole_source(weights):
+        model = load_model(weights)
+        convolutions: Convolutions = {index: block.arrays() for index, block in model.network.blocks.items()}
+        return Pretrained(model.cfg, model.names, convolutions)
+    path = Path(weights)
+    cfg = find_cfg(source)
+    found = find_files(source, path)
+    stored = _open(path, cfg)
+    cfg = _with_stored_classes(cfg, path, stored, classes)
+    cfg = _as_trained(cfg, path, stored, described=architecture_name(source) is not None)
+    lists = [read_names(file) for file in (names_beside(path), names_beside(found.cfg)) if file]
+    lists += [COCO] if official.is_official_tiny(path) else []
+    names = next((names for names in lists if len(names) == cfg.classes), numbered_names(cfg.classes))
+    pretrained = Pretrained(cfg, names, _convolutions(path, cfg, stored))
+    return replace(pretrained, cfg=_with_fit(cfg, stored, None)) if pretrained.has_heads else pretrained
 
 
 def save_darknet(model: Model, path: StrPath, *, force: bool = False) -> list[Path]:
     """Write .cfg, .weights and .names files that share the stem of `path`. Only `force` replaces existing ones."""
     path = Path(path)
     stem = path.stem if path.suffix.lower() in (".cfg", ".weights") else path.name
-    cfg, weights, names = paths = [path.with_name(stem + suffix) for suffix in (".cfg", ".weights", ".names")]
+    paths = [path.with_name(stem + suffix) for suffix in (".cfg", ".weights", ".names")]
     protect_inputs(paths, model.files)
     existing = [file for file in paths if file.exists()]
     if existing and not force:
         raise YoloError(f"{existing[0]}: it already exists; choose another name, or replace it with --force")
     if "letter_box_fill" in model.cfg.net.values:
         log.warning("note: Darknet itself ignores the keys that record PyTorch-YOLOv3's black borders and zero padding")
+    cfg, weights, names = paths
     write_weights(weights, model.network, seen=model.seen)
     write_text(cfg, str(model.cfg))
-    write_text(names, "".join(f"{name}\n" for name in model.names))
+    write_names(names, model.names)
     return paths
 
 
-def stored_classes(cfg: Cfg, stored: Header | Checkpoint) -> int | None:
-    """How many classes a whole file of this network was trained for."""
+def write_names(path: Path, names: Sequence[str]) -> None:
+    write_text(path, "".join(f"{name}\n" for name in names))
+
+
+def _open(path: Path, cfg: Cfg) -> Stored:
+    return read_checkpoint(path, cfg) or read_header(path, cfg)
+
+
+def _convolutions(path: Path, cfg: Cfg, stored: Stored) -> Convolutions:
+    """As many of the cfg's as the file holds, with their values checked."""
+    every = read_convolutions(path, cfg, stored) if isinstance(stored, Header) else stored.convolutions
+    convolutions: Convolutions = dict(zip(cfg.convolutions, every, strict=False))
+    for index, arrays in convolutions.items():
+        check_values(path, index, arrays)
+    return convolutions
+
+
+def _network(cfg: Cfg, convolutions: Convolutions, path: Path) -> Darknet:
+    network = Darknet(cfg).eval()
+    for index, block in network.blocks.items():
+        arrays = convolutions.pop(index)  # so that the weights are never held twice
+        if not block.load(arrays):
+            shapes = f"kernel {tuple(arrays[-1].shape)} against {tuple(block.conv.weight.shape)}"
+            raise YoloError(f"{path}: layer {index} differs from the cfg's ({shapes}); {OWN_CFG}")
+    return network
+
+
+def _check_length(path: Path, cfg: Cfg, stored: Stored) -> None:
     if isinstance(stored, Header):
-        return classes_for(cfg, stored.floats)
-    return classes_for(cfg, sum(array.numel() for arrays in stored.convolutions for array in arrays))
+        check_length(path, cfg, stored)
+    elif len(stored.convolutions) != len(cfg.convolutions):
+        counts = f"it has {len(stored.convolutions)} convolutions, but the cfg has {len(cfg.convolutions)}"
+        raise YoloError(f"{path}: {counts}; {OWN_CFG}")
 
 
-def _is_pytorch_yolov3(stored: Header | Checkpoint) -> bool:
-    return (stored.version, stored.size) == (PYTORCH_YOLOV3, 20) if isinstance(stored, Header) else stored.kind == "pth"
+def _with_stored_classes(cfg: Cfg, path: Path, stored: Stored, wanted: int) -> Cfg:
+    """A partial file may hold heads too, so try the likely class counts as well as the one that fits a whole file."""
+    if isinstance(stored, Checkpoint):  # it has shapes, by which its layers are judged one by one
+        return cfg.with_classes(classes_for(cfg, stored.floats) or cfg.classes)
+    for classes in (classes_for(cfg, stored.floats), wanted, cfg.classes, len(COCO)):
+        if classes and stored.floats in boundaries(cfg.with_classes(classes)):
+            return cfg.with_classes(classes)
+    raise YoloError(
+        f"{path}: its {stored.floats:,} numbers do not end on a layer of {cfg.net.origin}, so it is cut short or "
+        "another network's; check --model"
+    )
 
 
-def _as_trained(cfg: Cfg, path: Path, stored: Header | Checkpoint, *, described: bool) -> Cfg:
-    """Record in the cfg what the trainer did that the cfg does not say."""
-    masks = tuple(head.mask for head in cfg.heads)
-    if masks == ((3, 4, 5), (0, 1, 2)):
+def _is_pytorch_yolov3(stored: Stored) -> bool:
+    if isinstance(stored, Checkpoint):
+        return stored.kind == "pth"
+    return stored.version == PYTORCH_YOLOV3 and stored.size == 20
+
+
+def _as_trained(cfg: Cfg, path: Path, stored: Stored, *, described: bool) -> Cfg:
+    """Record in the cfg what the trainer did that the cfg does not say. `described`: it is an architecture's."""
+    if tuple(head.mask for head in cfg.heads) == ((3, 4, 5), (0, 1, 2)):
         foreign = isinstance(stored, Checkpoint) or _is_pytorch_yolov3(stored)
         if official.is_official_tiny(path) or (described and foreign):
             log.info("anchors: the second head uses mask 1,2,3, which these weights were trained with")
@@ -115,40 +194,34 @@ def _as_trained(cfg: Cfg, path: Path, stored: Header | Checkpoint, *, described:
         elif isinstance(stored, Checkpoint) and stored.kind == "h5":
             log.warning("anchors: the cfg says mask=0,1,2, but keras-yolo3 trains tiny models with 1,2,3; check it")
     if _is_pytorch_yolov3(stored):
-        pools = [i for i, x in enumerate(cfg.layers) if isinstance(x, MaxPool) and (x.size, x.step) == (2, (1, 1))]
-        cfg = cfg.with_layers({index: {"pad_with_zeros": 1} for index in pools}).with_net(letter_box_fill=0)
+        cfg = cfg.with_layers({index: {"pad_with_zeros": 1} for index in _padded_pools(cfg)})
+        cfg = cfg.with_net(letter_box_fill=0)
     own = stored.anchors if isinstance(stored, Checkpoint) else []
-    if [len(head) for head in own] == [len(mask) for mask in masks] and own != [list(h.anchors) for h in cfg.heads]:
+    listed = [list(head.anchors) for head in cfg.heads]
+    if own != listed and list(map(len, own)) == list(map(len, listed)):
         log.info("anchors: taken from %s", path)
-        ordered = sorted({anchor for head in own for anchor in head}, key=lambda anchor: anchor[0] * anchor[1])
-        cfg = cfg.with_anchors(ordered, [[ordered.index(anchor) for anchor in head] for head in own])
+        cfg = cfg.with_head_anchors(own)
     return cfg
 
 
-def _with_fit(cfg: Cfg, stored: Header | Checkpoint, fit: str | None) -> Cfg:
-    if fit not in (None, "letterbox", "stretch"):
-        raise YoloError(f"fit: {fit!r} is unknown; use letterbox or stretch")
-    if fit:
-        letterbox, reason = fit == "letterbox", "as given"
+def _padded_pools(cfg: Cfg) -> list[int]:
+    pools = {index: layer for index, layer in enumerate(cfg.layers) if isinstance(layer, MaxPool)}
+    return [index for index, pool in pools.items() if pool.size == 2 and pool.step == (1, 1)]
+
+
+def _with_fit(cfg: Cfg, stored: Stored, fit: FitName | None) -> Cfg:
+    if fit is not None:
+        check_choice("fit", fit, FitName)
+        letterbox = fit == "letterbox"
+        reason = "as given"
     elif cfg.letterbox is not None:
-        letterbox, reason = cfg.letterbox, "from the cfg's letter_box"
+        letterbox = cfg.letterbox
+        reason = "from the cfg's letter_box"
     elif isinstance(stored, Checkpoint):
-        letterbox, reason = True, f"as .{stored.kind} models are trained"
+        letterbox = True
+        reason = f"as .{stored.kind} models are trained"
     else:
         letterbox = stored.version in (PJREDDIE, PYTORCH_YOLOV3)
         reason = f"as the trainer that writes header {'.'.join(map(str, stored.version))} does; --fit overrides it"
     log.info("fit: %s, %s", "letterbox" if letterbox else "stretch", reason)
     return cfg.with_net(letter_box=letterbox)
-
-
-def _fill(network: Darknet, convolutions: Sequence[Sequence[Tensor]], path: Path) -> None:
-    way = "use the cfg that it was trained with"
-    if len(convolutions) != len(network.blocks):
-        raise YoloError(
-            f"{path}: it has {len(convolutions)} convolutions, but the cfg has {len(network.blocks)}; {way}"
-        )
-    for (index, block), arrays in zip(network.blocks.items(), convolutions, strict=True):
-        if not block.load(arrays):
-            found, needed = tuple(arrays[-1].shape), tuple(block.conv.weight.shape)
-            raise YoloError(f"{path}: layer {index} differs from the cfg's (kernel {found} against {needed}); {way}")
-        check_values(path, index, block)

@@ -19,7 +19,8 @@ class Cfg:
     def __init__(self, sections: Sequence[Section]) -> None:
         self.sections = tuple(sections)
         self.net = net = sections[0]
-        self.width, self.height = net.integer("width", most=MAX_SIDE), net.integer("height", most=MAX_SIDE)
+        self.width = net.integer("width", most=MAX_SIDE)
+        self.height = net.integer("height", most=MAX_SIDE)
         self.channels = net.integer("channels")
         if self.channels not in (1, 3):
             raise net.error("channels", f"channels={self.channels} is not supported; models take 3 (RGB) or 1 (grey)")
@@ -75,17 +76,33 @@ class Cfg:
         return self.with_layers(edits)
 
     def with_anchors(self, anchors: Anchors, masks: Sequence[Sequence[int]] | None = None) -> "Cfg":
-        if masks is None and len(anchors) != (needed := len(self.heads[0].all_anchors)):
-            raise self.net.error(
-                None, f"the network has {needed} anchors, but {len(anchors)} were given; pass {needed}"
-            )
-        masks = masks or [head.mask for head in self.heads]
-        return self.with_layers(
-            {
-                index: {"anchors": list(anchors), "num": len(anchors), "mask": list(mask)}
-                for index, mask in zip(self.head_indices, masks, strict=True)
-            }
-        )
+        """Give all heads one list. With no `masks`, each anchor takes the place of one of the cfg's."""
+        if masks is None:
+            shared = self._with_shared_anchors()
+            if len(anchors) != (needed := shared.anchor_count):
+                message = f"the network has {needed} anchors, but {len(anchors)} were given; pass {needed}"
+                raise self.net.error(None, message)
+            masks = [head.mask for head in shared.heads]
+        edits: dict[int, dict[str, object]] = {
+            index: {"anchors": list(anchors), "num": len(anchors), "mask": list(mask)}
+            for index, mask in zip(self.head_indices, masks, strict=True)
+        }
+        return self.with_layers(edits)
+
+    def with_head_anchors(self, by_head: Sequence[Anchors]) -> "Cfg":
+        """Give each head these anchors, as masks into one list that has the smallest first."""
+        ordered = sorted({anchor for own in by_head for anchor in own}, key=math.prod)
+        return self.with_anchors(ordered, [[ordered.index(anchor) for anchor in own] for own in by_head])
+
+    def _with_shared_anchors(self) -> "Cfg":
+        """Some cfgs give each head a list of its own."""
+        if len({head.all_anchors for head in self.heads}) == 1:
+            return self
+        return self.with_head_anchors([head.anchors for head in self.heads])
+
+    @property
+    def anchor_count(self) -> int:
+        return len(self._with_shared_anchors().heads[0].all_anchors)
 
     @property
     def head_indices(self) -> list[int]:

@@ -14,7 +14,8 @@ class _Layers:
     """Appends sections; methods return the new layer's index, for routes to refer to."""
 
     def __init__(self, classes: int, anchors: Anchors) -> None:
-        self.classes, self.anchors = classes, anchors
+        self.classes = classes
+        self.anchors = anchors
         self.sections: list[Section] = []
 
     def add(self, name: str, **values: object) -> int:
@@ -22,9 +23,8 @@ class _Layers:
         return len(self.sections) - 1
 
     def conv(self, filters: int, size: int, stride: int = 1) -> int:
-        return self.add(
-            "convolutional", batch_normalize=1, filters=filters, size=size, stride=stride, pad=1, activation="leaky"
-        )
+        shape = {"filters": filters, "size": size, "stride": stride, "pad": 1}
+        return self.add("convolutional", batch_normalize=1, **shape, activation="leaky")
 
     def bottleneck(self, filters: int) -> int:
         self.conv(filters // 2, 1)

@@ -8,14 +8,12 @@ from yolov3.cfg.sections import Section
 Pair = tuple[int, int]  # (vertical, horizontal)
 GLOBAL = (0, 0)  # the stride of a map that [avgpool] has reduced to one cell
 ACTIVATIONS = ("linear", "leaky", "relu", "relu6", "logistic", "swish", "mish")
+CONVOLUTION_FLAGS = ("xnor", "binary", "bin_output", "flipped", "antialiasing", "coordconv", "cbn")
+DEFORMATIONS = ("deform", "sway", "rotate", "stretch", "stretch_sway")
 # Keys that change the result or the layout of the weights, with the value at which they do nothing.
 UNSUPPORTED: dict[str, dict[str, float]] = {
     "": dict.fromkeys(["dontload", "dontloadscales", "numload", "dontsave"], 0),
-    "convolutional": dict.fromkeys(
-        ["xnor", "binary", "bin_output", "flipped", "antialiasing", "coordconv", "cbn", "deform"], 0
-    )
-    | dict.fromkeys(["sway", "rotate", "stretch", "stretch_sway"], 0)
-    | {"share_index": -1e9},
+    "convolutional": dict.fromkeys(CONVOLUTION_FLAGS + DEFORMATIONS, 0) | {"share_index": -1e9},
     "maxpool": dict.fromkeys(["maxpool_depth", "antialiasing", "maxpool_zero_nonmax"], 0),
     "shortcut": {"alpha": 1, "beta": 1},
     "scale_channels": {"scale_wh": 0},
@@ -48,9 +46,14 @@ class Convolutional(Layer):
         return self.channels * self.in_channels // self.groups * self.size**2
 
     @property
+    def vectors(self) -> int:
+        """How many arrays of one number a channel precede the kernel: batch norm's, or a bias."""
+        return 4 if self.batch_norm else 1
+
+    @property
     def floats(self) -> int:
         """How many numbers a .weights file stores for this layer."""
-        return self.kernel_floats + self.channels * (4 if self.batch_norm else 1)
+        return self.kernel_floats + self.channels * self.vectors
 
 
 @dataclass(frozen=True)
@@ -156,9 +159,8 @@ class _Context:
     def same_grid(self, key: str, indices: Sequence[int]) -> Pair:
         strides = {self.layer(index).stride for index in indices}
         if len(strides) > 1:
-            raise self.section.error(
-                key, f"{key} joins maps of different sizes (strides {sorted(strides)}); correct it"
-            )
+            message = f"{key} joins maps of different sizes (strides {sorted(strides)}); correct it"
+            raise self.section.error(key, message)
         return strides.pop()
 
 
@@ -180,12 +182,11 @@ def read_layers(sections: Sequence[Section], image_channels: int) -> tuple[Layer
 
 
 def _convolutional(at: _Context) -> Layer:
-    section, step = at.section, at.step()
-    filters, size, groups = (
-        section.integer("filters", 1),
-        section.integer("size", 1, most=63),
-        section.integer("groups", 1),
-    )
+    section = at.section
+    step = at.step()
+    filters = section.integer("filters", 1)
+    size = section.integer("size", 1, most=63)
+    groups = section.integer("groups", 1)
     dilation = section.integer("dilation", 1, most=64) if size > 1 else 1
     padding = size // 2 if section.flag("pad") else section.integer("padding", 0, least=0)
     if dilation > 1 and 2 * padding != size - 1:
@@ -216,16 +217,17 @@ def _maxpool(at: _Context) -> Layer:
 
 
 def _upsample(at: _Context) -> Layer:
-    factor, (down, across) = at.section.integer("stride", 2, most=64), at.previous.stride
+    factor = at.section.integer("stride", 2, most=64)
+    down, across = at.previous.stride
     if down % factor or across % factor or (down, across) == GLOBAL:
         raise at.section.error("stride", f"stride={factor} does not divide the stride so far, {down}; correct it")
-    return Upsample(
-        at.chain, at.previous.channels, (down // factor, across // factor), factor, at.section.real("scale", 1)
-    )
+    stride = down // factor, across // factor
+    return Upsample(at.chain, at.previous.channels, stride, factor, at.section.real("scale", 1))
 
 
 def _route(at: _Context) -> Layer:
-    inputs, groups = at.indices("layers"), at.section.integer("groups", 1)
+    inputs = at.indices("layers")
+    groups = at.section.integer("groups", 1)
     channels = [at.layer(index).channels for index in inputs]
     if any(count % groups for count in channels):
         raise at.section.error("groups", f"groups={groups} must divide each input's channels, {channels}")
@@ -261,11 +263,9 @@ def _dropout(at: _Context) -> Layer:
 
 def _yolo(at: _Context) -> Layer:
     section = at.section
-    classes, count, values = (
-        section.integer("classes", 20),
-        section.integer("num", 1, most=1000),
-        section.reals("anchors"),
-    )
+    classes = section.integer("classes", 20)
+    count = section.integer("num", 1, most=1000)
+    values = section.reals("anchors")
     if len(values) < 2 * count or not all(0 < value < 1e6 for value in values[: 2 * count]):
         raise section.error("anchors", f"num={count} needs {2 * count} positive numbers in anchors; correct either")
     mask = section.integers("mask") if "mask" in section.values else tuple(range(count))

@@ -94,16 +94,13 @@ def parse_sections(lines: Iterable[tuple[int, str]], origin: str) -> list[Sectio
             found[-1][2].setdefault(key, (value, number))  # in Darknet the first of two equal keys wins
     if not found or found[0][0] != "net":
         raise YoloError(f"{origin}: does not start with [net]; pass a Darknet .cfg file")
-    return [
-        Section(
-            name,
-            {key: value for key, (value, _) in keys.items()},
-            origin,
-            number,
-            tuple((key, line) for key, (_, line) in keys.items()),
-        )
-        for name, number, keys in found
-    ]
+    return [_section_from_keys(name, origin, number, keys) for name, number, keys in found]
+
+
+def _section_from_keys(name: str, origin: str, line: int, keys: dict[str, tuple[str, int]]) -> Section:
+    values = {key: value for key, (value, _) in keys.items()}
+    lines = tuple((key, number) for key, (_, number) in keys.items())
+    return Section(name, values, origin, line, lines)
 
 
 def format_sections(sections: Sequence[Section]) -> str:

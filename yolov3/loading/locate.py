@@ -1,6 +1,7 @@
 """Finding a source's files and reading its cfg. It needs no PyTorch, so commands can refuse before importing it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from yolo_runtime.errors import YoloError
@@ -14,6 +15,14 @@ from yolov3.loading.run_folder import RunFolder
 WEIGHTS_SUFFIXES = (".weights", ".pth", ".pt", ".h5", ".backup")
 
 
+@dataclass(frozen=True)
+class Files:
+    cfg: Path | None  # None for an architecture's name
+    weights: Path
+    names: Sequence[str] = ()  # those that come with official weights
+    trained_on: Mapping[str, str] = field(default_factory=dict)
+
+
 def find_cfg(source: StrPath) -> Cfg:
     """The network that an architecture's name, a cfg file or a run folder describes."""
     path = Path(source)
@@ -24,27 +33,33 @@ def find_cfg(source: StrPath) -> Cfg:
     if not path.exists():
         raise YoloError(f"{path}: no such file or folder; pass a cfg, a run, or one of {', '.join(ARCHITECTURES)}")
     if path.is_dir():
-        RunFolder(path).read_settings()
+        RunFolder(path).read_record()
     return read_cfg(RunFolder(path).cfg if path.is_dir() else path)
 
 
-def find_files(source: StrPath, weights: StrPath | None) -> tuple[Path | None, Path, Sequence[str] | None]:
-    """The cfg (None for an architecture's name), the weights, and the names that come with them."""
+def find_files(source: StrPath, weights: StrPath | None) -> Files:
     path = Path(source)
     if name := architecture_name(source):
-        return (None, Path(weights), None) if weights else (None, official.fetch(name), COCO)
+        return Files(None, Path(weights)) if weights else Files(None, official.fetch(name), COCO)
     if path.is_dir():
-        return RunFolder(path).cfg, Path(weights) if weights else RunFolder(path).weights(), None
+        run = RunFolder(path)
+        return Files(run.cfg, Path(weights) if weights else run.weights(), trained_on=run.read_record().trained_on)
     if not weights:
         raise YoloError(f"{path}: a cfg needs its weights; pass CFG WEIGHTS")
-    return path, Path(weights), None
+    return Files(path, Path(weights))
 
 
-def names_beside(cfg: Path | None) -> Path | None:
-    return cfg.with_suffix(".names") if cfg and cfg.with_suffix(".names").is_file() else None
+def is_whole_source(source: StrPath) -> bool:
+    """Whether it is a run or an official name, which bring both a network and its weights."""
+    return architecture_name(source) is not None or Path(source).is_dir()
+
+
+def names_beside(file: Path | None) -> Path | None:
+    return file.with_suffix(".names") if file and file.with_suffix(".names").is_file() else None
 
 
 def architecture_name(source: StrPath) -> str | None:
     """The architecture that `source` names, unless it is a file or a run of that name."""
-    name, path = str(source).lower(), Path(source)
+    name = str(source).lower()
+    path = Path(source)
     return name if name in ARCHITECTURES and not path.is_file() and not RunFolder(path).settings.exists() else None

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from yolo_runtime.errors import YoloError
+from yolo_runtime.support.files import cache_folder
 from yolov3.cfg.architectures import architecture
 
 BASE_URL = "https://data.pjreddie.com/files"
@@ -26,8 +27,7 @@ def fetch(name: str) -> Path:
 
     try:
         known = f"md5:{MD5[name]}" if name in MD5 else None
-        folder = pooch.os_cache("yolov3-deploy")
-        return Path(pooch.retrieve(url, known, f"{name}.weights", folder, downloader=download_whole))
+        return Path(pooch.retrieve(url, known, f"{name}.weights", cache_folder(), downloader=download_whole))
     except (OSError, ValueError) as error:
         cause = str(error).splitlines()[0] if isinstance(error, ValueError) else type(error).__name__
         raise YoloError(f"{url}: download failed ({cause}); get the file another way and pass: {name} FILE") from error

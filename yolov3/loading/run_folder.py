@@ -1,14 +1,30 @@
 """The files of a training run."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from yolo_runtime.errors import YoloError
 from yolo_runtime.support.files import write_text
 
-FORMAT = 1
+FORMAT = 2
+
+
+@dataclass(frozen=True)
+class Record:
+    """What settings.json holds. It is written once, so a resumed run keeps the format that it began in."""
+
+    format: int
+    settings: dict[str, Any]
+    trained_on: dict[str, str]
+
+
+def check_format(path: Path, version: int) -> None:
+    if version > FORMAT:
+        raise YoloError(f"{path}: a newer release wrote it (format {version}); upgrade yolov3-deploy")
 
 
 @dataclass(frozen=True)
@@ -39,24 +55,45 @@ class RunFolder:
     def settings(self) -> Path:
         return self.path / "settings.json"
 
-    def read_settings(self) -> dict[str, Any]:
+    @property
+    def lock(self) -> Path:
+        return self.path / ".lock"
+
+    def read_record(self) -> Record:
         try:
             stored = json.loads(self.settings.read_bytes())
-            version, settings = int(stored["format"]), dict(stored["settings"])
+            version = int(stored["format"])
+            check_format(self.path, version)
+            return Record(version, dict(stored["settings"]), dict(stored.get("trained_on", {})))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise YoloError(
                 f"{self.path}: not a run folder (no readable settings.json); pass yolo-train's --out"
             ) from error
-        if version > FORMAT:
-            raise YoloError(f"{self.path}: a newer release wrote this run (format {version}); upgrade yolov3-deploy")
-        return settings
 
-    def write_settings(self, settings: dict[str, Any]) -> None:
-        write_text(self.settings, json.dumps({"format": FORMAT, "settings": settings}, indent=2, default=str) + "\n")
+    def write_record(self, settings: dict[str, Any], trained_on: dict[str, str]) -> None:
+        record = asdict(Record(FORMAT, settings, trained_on))
+        write_text(self.settings, json.dumps(record, indent=2, default=str) + "\n")
+
+    def require_new(self) -> None:
+        if self.path.exists() and (self.path.is_file() or set(self.path.iterdir()) - {self.lock}):
+            raise YoloError(f"{self.path}: it already exists; continue it with --resume, or choose another --out")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Make the folder, and keep other trainings out of it. The system frees the lock of a process that dies."""
+        import filelock
+
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = filelock.FileLock(self.lock, thread_local=False).acquire(blocking=False)
+        except filelock.Timeout as error:
+            raise YoloError(f"{self.path}: another training is using it; stop that, or choose another --out") from error
+        with held:
+            yield
 
     def weights(self) -> Path:
         """The best weights or, before the first validation, the last."""
-        self.read_settings()
+        self.read_record()
         if not self.best.exists() and not self.last.exists():
             raise YoloError(f"{self.path}: this run has saved no weights yet; continue it with yolo-train --resume")
         return self.best if self.best.exists() else self.last

@@ -3,19 +3,24 @@
 import hashlib
 import itertools
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from yolo_runtime.errors import YoloError
 from yolo_runtime.support.files import replacing, require_file
 from yolov3.cfg import Cfg
-from yolov3.nn.network import ConvBlock, Darknet
+from yolov3.nn.network import Darknet
 
-PJREDDIE, ALEXEYAB, PYTORCH_YOLOV3 = (0, 2, 0), (0, 2, 5), (0, 0, 0)
 Version = tuple[int, int, int]
+PJREDDIE = (0, 2, 0)
+ALEXEYAB = (0, 2, 5)
+PYTORCH_YOLOV3 = (0, 0, 0)
+VARIANCE_ROUNDING = 1e-6  # a tenth of batch norm's epsilon
 
 
 @dataclass(frozen=True)
@@ -38,19 +43,25 @@ def read_header(path: Path, cfg: Cfg) -> Header:
     if length < 24:
         raise YoloError(f"{path}: {length} bytes is too short for weights; download or copy the file again")
     major, minor, revision, seen = struct.unpack_from("<3iI", start)
-    if not all(0 <= part < 1000 for part in (major, minor, revision)):
+    version = major, minor, revision
+    if not all(0 <= part < 1000 for part in version):
         raise YoloError(
             f"{path}: this is not a Darknet weights file; pass CFG first, then a .weights, .pth or .h5 file"
         )
     size = 16
-    if major * 10 + minor >= 2:
-        size, seen = 20, struct.unpack_from("<Q", start, 12)[0]
-    elif (major, minor, revision) == PYTORCH_YOLOV3 and start[16:20] == bytes(4):
+    if _has_long_header(version):
+        size = 20
+        (seen,) = struct.unpack_from("<Q", start, 12)
+    elif version == PYTORCH_YOLOV3 and start[16:20] == bytes(4):
         # PyTorch-YOLOv3 writes 20 bytes under a version that means 16. Only the length tells the two apart.
         size = 16 if (length - 16) // 4 in boundaries(cfg) else 20
     if (length - size) % 4:
         raise YoloError(f"{path}: it ends in the middle of a number; download or copy the file again")
-    return Header((major, minor, revision), seen, size, (length - size) // 4)
+    return Header(version, seen, size, (length - size) // 4)
+
+
+def _has_long_header(version: Version) -> bool:
+    return version[0] * 10 + version[1] >= 2
 
 
 def boundaries(cfg: Cfg) -> list[int]:
@@ -71,7 +82,8 @@ def check_length(path: Path, cfg: Cfg, header: Header) -> None:
     """Darknet itself loads a file of the wrong length as garbage; say what is wrong instead."""
     if header.floats == cfg.floats:
         return
-    place, expected = cfg.net.origin, f"{header.floats:,} numbers where {cfg.net.origin} needs {cfg.floats:,}"
+    place = cfg.net.origin
+    expected = f"{header.floats:,} numbers where {place} needs {cfg.floats:,}"
     if classes := classes_for(cfg, header.floats):
         raise YoloError(
             f"{path}: these weights are for {classes} classes, but {place} has {cfg.classes}; "
@@ -86,35 +98,43 @@ def check_length(path: Path, cfg: Cfg, header: Header) -> None:
     )
 
 
-def read_weights(path: Path, network: Darknet, header: Header) -> list[int]:
-    """Fill the convolutions in order until the file ends on a layer boundary, and return their indices."""
-    filled, left = [], header.floats
+def read_convolutions(path: Path, cfg: Cfg, header: Header) -> list[list[Tensor]]:
+    """Each convolution's arrays, until the file ends on a layer boundary."""
+    convolutions = []
     with path.open("rb") as file:
         file.seek(header.size)
-        for index, block in network.blocks.items():
-            if not left:
+        for layer, end in zip(cfg.convolutions.values(), boundaries(cfg), strict=True):
+            if end > header.floats:
                 break
-            for array in block.arrays():
-                array.copy_(torch.from_numpy(np.fromfile(file, "<f4", array.numel())).view(array.shape))
-                left -= array.numel()
-            check_values(path, index, block)
-            filled.append(index)
-    return filled
+            floats = torch.from_numpy(np.fromfile(file, "<f4", layer.floats))
+            *vectors, kernel = floats.split([layer.channels] * layer.vectors + [layer.kernel_floats])
+            convolutions.append([*vectors, kernel.view(layer.channels, -1, layer.size, layer.size)])
+    return convolutions
 
 
-def check_values(path: Path, index: int, block: ConvBlock) -> None:
-    if not all(array.isfinite().all() for array in block.arrays()):
+def read_weights(path: Path, network: Darknet, header: Header) -> None:
+    """Fill a network from a whole file of its own cfg."""
+    for block, arrays in zip(network.blocks.values(), read_convolutions(path, network.cfg, header), strict=True):
+        block.load(arrays)
+
+
+def check_values(path: Path, index: int, arrays: Sequence[Tensor]) -> None:
+    """Refuse what no sound training leaves. A dead channel's variance may have rounded to under zero: it is zero."""
+    if not all(np.isfinite(array.numpy()).all() for array in arrays):
         raise YoloError(f"{path}: layer {index} holds NaN or infinity, so training diverged; use an earlier checkpoint")
-    if block.norm is not None and (block.arrays()[3] < 0).any():
-        raise YoloError(
-            f"{path}: layer {index} has a negative variance, so the file is another network's; check the cfg"
-        )
+    if len(arrays) == 5:
+        variance = arrays[3]
+        if (variance < -VARIANCE_ROUNDING).any():
+            raise YoloError(
+                f"{path}: layer {index} has a negative variance, so the file is another network's; check the cfg"
+            )
+        variance[variance < 0] = 0
 
 
 def write_weights(path: Path, network: Darknet, *, seen: int = 0, version: Version = ALEXEYAB) -> None:
-    """Write a file that Darknet reads. Versions before 0.2 have the short header."""
+    """Write a file that Darknet reads."""
     with replacing(path) as scratch, scratch.open("wb") as file:
-        file.write(struct.pack("<3iQ" if version[0] * 10 + version[1] >= 2 else "<3iI", *version, seen))
+        file.write(struct.pack("<3iQ" if _has_long_header(version) else "<3iI", *version, seen))
         for block in network.blocks.values():
             file.writelines(_stored(array) for array in block.arrays())
 
@@ -128,5 +148,5 @@ def checksum(network: Darknet) -> str:
     return digest.hexdigest()
 
 
-def _stored(array: torch.Tensor) -> memoryview:
+def _stored(array: Tensor) -> memoryview:
     return np.ascontiguousarray(array.float().cpu().numpy(), "<f4").data

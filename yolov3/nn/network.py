@@ -52,7 +52,11 @@ class ConvBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.conv(x)
-        return ACTIVATIONS[self.activation](x if self.norm is None else self.norm(x))
+        if (norm := self.norm) is not None:
+            # Not the module's own forward, which launches a kernel to count batches that nothing reads.
+            statistics = norm.running_mean, norm.running_var
+            x = F.batch_norm(x, *statistics, norm.weight, norm.bias, norm.training, norm.momentum or 0, norm.eps)
+        return ACTIVATIONS[self.activation](x)
 
     def arrays(self) -> list[Tensor]:
         """The layer's numbers, in the order of a .weights file."""
@@ -74,6 +78,7 @@ class Darknet(nn.Module):
 
     def __init__(self, cfg: Cfg) -> None:
         super().__init__()
+        self.cfg = cfg
         self.layers = cfg.layers
         self.convs = nn.ModuleDict({str(index): ConvBlock(layer) for index, layer in cfg.convolutions.items()})
         self._last_reader = {source: index for index, layer in enumerate(cfg.layers) for source in layer.inputs}
@@ -84,7 +89,8 @@ class Darknet(nn.Module):
         return {int(index): block for index, block in self.convs.items() if isinstance(block, ConvBlock)}
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
-        maps, heads = {-1: pixels}, []
+        maps = {-1: pixels}
+        heads = []
         for index, layer in enumerate(self.layers):
             inputs = [maps[source] for source in layer.inputs]
             if isinstance(layer, Yolo):
@@ -111,7 +117,8 @@ def _weightless(layer: Layer, inputs: list[Tensor], training: bool) -> Tensor:
                 inputs = [part.narrow(1, layer.group_id * n, n) for part, n in zip(inputs, widths, strict=True)]
             return inputs[0] if len(inputs) == 1 else torch.cat(inputs, 1)
         case Shortcut():
-            other, surplus = inputs[1], inputs[1].shape[1] - layer.channels
+            other = inputs[1]
+            surplus = other.shape[1] - layer.channels
             if surplus:  # the first channels are summed, and the output keeps the previous layer's count
                 other = other[:, : layer.channels] if surplus > 0 else F.pad(other, (0, 0, 0, 0, 0, -surplus))
             return ACTIVATIONS[layer.activation](x + other)
@@ -125,7 +132,8 @@ def _weightless(layer: Layer, inputs: list[Tensor], training: bool) -> Tensor:
 
 
 def _max_pool(layer: MaxPool, x: Tensor) -> Tensor:
-    before, after = layer.padding // 2, layer.padding - layer.padding // 2
+    before = layer.padding // 2
+    after = layer.padding - before
     # Sizes are multiples of the stride, so the last cell of an odd padding is read only at stride 1.
     if not layer.pad_with_zeros and (before == after or layer.size - min(layer.step) <= 2 * before):
         return F.max_pool2d(x, layer.size, layer.step, before)
@@ -138,5 +146,6 @@ def fold_batch_norm(network: Darknet) -> Darknet:
     folded = copy.deepcopy(network).eval().requires_grad_(False)
     for block in folded.blocks.values():
         if block.norm is not None:
-            block.conv, block.norm = nn.utils.fuse_conv_bn_eval(block.conv, block.norm), None
+            block.conv = nn.utils.fuse_conv_bn_eval(block.conv, block.norm)
+            block.norm = None
     return folded

@@ -46,9 +46,11 @@ def _is_residual(cfg: Cfg, index: int) -> bool:
 def _shape_head(conv: nn.Conv2d, output: torch.Tensor, classes: int, passing: float) -> None:
     """Give each output channel a chosen spread and level: boxes near their anchors, few objects, few classes each."""
     assert conv.bias is not None
-    mean, spread = output.mean((0, 2, 3)), output.std((0, 2, 3)) + 1e-6
+    mean = output.mean((0, 2, 3))
+    spread = output.std((0, 2, 3)) + 1e-6
     standard = ((output.movedim(1, -1) - mean) / spread).reshape(-1, 5 + classes)
-    gain, level = torch.tensor([1, 1, 0.3, 0.3, 2] + [1.5] * classes), torch.zeros(5 + classes)
+    gain = torch.tensor([1, 1, 0.3, 0.3, 2] + [1.5] * classes)
+    level = torch.zeros(5 + classes)
     objects = standard[:, 4].topk(min(round(passing * len(output)), len(standard)))
     level[4] = -gain[4] * objects.values[-1]
     level[5:] = -gain[5] * standard[objects.indices, 5:].amax(1).median()

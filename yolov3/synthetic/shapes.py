@@ -15,19 +15,23 @@ NAMES = ("circle", "square", "triangle")
 def draw_shapes(seed: int, width: int, height: int) -> tuple[Pixels, list[tuple[int, int, int, int, int]]]:
     """A mottled frame with a few shapes, and the (class id, x1, y1, x2, y2) of each."""
     rng = np.random.default_rng(seed)
-    ground = Image.fromarray(rng.integers(0, 140, (6, 8, 3), np.uint8)).resize(
-        (width, height), Image.Resampling.BICUBIC
-    )
-    grain = Image.fromarray(rng.integers(0, 256, (96, 128, 3), np.uint8)).resize(ground.size, Image.Resampling.BILINEAR)
+    blotches = rng.integers(0, 140, (6, 8, 3), np.uint8)
+    specks = rng.integers(0, 256, (96, 128, 3), np.uint8)
+    ground = Image.fromarray(blotches).resize((width, height), Image.Resampling.BICUBIC)
+    grain = Image.fromarray(specks).resize((width, height), Image.Resampling.BILINEAR)
     image = Image.blend(ground, grain, 0.15)
-    pen, labels = ImageDraw.Draw(image), list[tuple[int, int, int, int, int]]()
+    pen = ImageDraw.Draw(image)
+    labels: list[tuple[int, int, int, int, int]] = []
     for _ in range(rng.integers(3, 9)):
         side = max(1, int(min(width, height) * rng.uniform(0.12, 0.4)))
-        x, y = int(rng.integers(width - side + 1)), int(rng.integers(height - side + 1))
+        x = int(rng.integers(width - side + 1))
+        y = int(rng.integers(height - side + 1))
         if any(x < x2 and x1 < x + side and y < y2 and y1 < y + side for _, x1, y1, x2, y2 in labels):
             continue
-        kind, colour = int(rng.integers(len(NAMES))), tuple(rng.permutation([255, *rng.integers(0, 256, 2)]).tolist())
-        right, bottom = x + side - 1, y + side - 1
+        kind = int(rng.integers(len(NAMES)))
+        colour = tuple(rng.permutation([255, *rng.integers(0, 256, 2)]).tolist())
+        right = x + side - 1
+        bottom = y + side - 1
         if NAMES[kind] == "triangle":
             pen.polygon([(x, bottom), (right, bottom), ((x + right) // 2, y)], colour)
         else:

@@ -17,8 +17,8 @@ def network_sizes(samples: Sequence[Sample], fit: Fit) -> NDArray[np.float64]:
     """(n, 2): each object's width and height as the network sees it at inference."""
     sizes = []
     for sample in samples:
-        at, boxes = fit.place(sample.height, sample.width), sample.boxes[~sample.ignored]
-        sizes.append((boxes[:, 2:] - boxes[:, :2]) * np.array([at.width / sample.width, at.height / sample.height]))
+        boxes = sample.boxes[~sample.ignored]
+        sizes.append((boxes[:, 2:] - boxes[:, :2]) * np.array(fit.scale(sample.height, sample.width)))
     return np.concatenate(sizes)
 
 
@@ -34,6 +34,5 @@ def cluster_anchors(sizes: NDArray[np.float64], count: int) -> list[tuple[float,
     for _ in range(30):
         nearest = shape_iou(boxes[:, None], anchors).argmax(1)
         anchors = anchors.log().scatter_reduce(0, nearest[:, None].expand(-1, 2), boxes.log(), "mean").exp()
-    return [
-        (max(1, round(width)), max(1, round(height))) for width, height in anchors[anchors.prod(1).argsort()].tolist()
-    ]
+    smallest_first = anchors[anchors.prod(1).argsort()].tolist()
+    return [(max(1, round(width)), max(1, round(height))) for width, height in smallest_first]

@@ -39,9 +39,11 @@ def augment(
     if rng.random() < how.mosaic:
         x, y = (int(side * rng.uniform(0.3, 0.7)) for side in size)
         windows = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
-    picture, truths = np.empty((height, width, 3), np.uint8), []
+    picture = np.empty((height, width, 3), np.uint8)
+    truths = []
     for left, top, right, bottom in windows:
-        picture[top:bottom, left:right], found = _window(*draw(), np.array([right - left, bottom - top]), fit, how, rng)
+        window = np.array([right - left, bottom - top])
+        picture[top:bottom, left:right], found = _window(*draw(), window, fit, how, rng)
         truths.append(found + np.array([0, left, top, left, top], np.float32))
     return picture, np.concatenate(truths)
 
@@ -49,8 +51,10 @@ def augment(
 def _window(
     sample: Sample, pixels: Pixels, window: NDArray[np.int64], fit: Fit, how: Augmentation, rng: Generator
 ) -> tuple[Pixels, Truths]:
-    at, original = fit.place(sample.height, sample.width), np.array([sample.width, sample.height])
-    zoom, stretch = math.exp(rng.uniform(*np.log(how.scale))), math.sqrt(_factor(how.aspect, rng))
+    at = fit.place(sample.height, sample.width)
+    original = np.array([sample.width, sample.height])
+    zoom = math.exp(rng.uniform(*np.log(how.scale)))
+    stretch = math.sqrt(_factor(how.aspect, rng))
     extent = np.array([at.width * stretch, at.height / stretch]) * zoom
     boxes = sample.boxes[~sample.ignored].reshape(-1, 2, 2) * (extent / original)  # (box, corner, xy)
     mirrored = how.flip and rng.random() < 0.5
@@ -58,15 +62,18 @@ def _window(
         boxes[:, :, 0] = extent[0] - boxes[:, ::-1, 0]
 
     slack = SHIFT * window * (how.scale != (1, 1))
-    least, most = np.minimum(window - extent, 0) - slack, np.maximum(window - extent, 0) + slack
+    least = np.minimum(window - extent, 0) - slack
+    most = np.maximum(window - extent, 0) + slack
     offset = rng.uniform(least, most)
     if len(boxes) and rng.random() < ON_AN_OBJECT:
         centre = boxes[rng.integers(len(boxes))].mean(0)
         offset = rng.uniform(*np.clip([0.15 * window - centre, 0.85 * window - centre], least, most))
 
-    scale, shift = extent / pixels.shape[1::-1], offset.copy()
+    scale = extent / pixels.shape[1::-1]
+    shift = offset.copy()
     if mirrored:
-        scale[0], shift[0] = -scale[0], offset[0] + extent[0]
+        scale[0] = -scale[0]
+        shift[0] += extent[0]
     matrix = np.column_stack([np.diag(scale), shift + (scale - 1) / 2])  # OpenCV counts from pixel centres
     warped = cv2.warpAffine(pixels, matrix, window.tolist(), borderValue=(round(255 * fit.fill),) * 3)
 

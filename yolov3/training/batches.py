@@ -12,22 +12,29 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from yolo_runtime.errors import YoloError
 from yolo_runtime.images import Pixels, read_image
+from yolov3.cfg import Cfg
 from yolov3.data.dataset import Sample
 from yolov3.nn.fit import Fit
 from yolov3.training.anchors import network_sizes
 from yolov3.training.augment import augment
 from yolov3.training.ranks import Ranks
 from yolov3.training.recipes import Recipe
+from yolov3.training.step.targets import Targets, make_targets
 
 LEAST_CROP = 256
 CROP_PER_OBJECT = 1.6
-RANDOM_SIZE_RANGE, RANDOM_SIZE_STEPS = 1.4, 10  # as in AlexeyAB's Darknet
+KEPT_ZOOM = 1.6  # cached images stay this much larger than the network sees them, for augmentation to zoom into
+RANDOM_SIZE_RANGE = 1.4  # this and the next as in AlexeyAB's Darknet
+RANDOM_SIZE_STEPS = 10
 
 
 class Batch(NamedTuple):
     images: Tensor  # (batch, height, width, 3) uint8
     truths: Tensor  # (n, 6): the image's index, the class id, then xyxy in pixels
+    targets: list[Targets]  # one for each of the recipe's subdivisions
+    unreadable: list[str]  # the refusal of each image that another stands in for
 
 
 class ImageCache:
@@ -37,14 +44,16 @@ class ImageCache:
     """
 
     def __init__(self, fit: Fit, budget: int) -> None:
-        self.fit, self.budget = fit, budget
+        self.fit = fit
+        self.budget = budget
         self._images: dict[int, Pixels] = {}
 
     def get(self, index: int, sample: Sample) -> Pixels:
         if index in self._images:
             return self._images[index]
-        pixels, at = read_image(sample.path), self.fit.place(sample.height, sample.width)
-        if (shrink := 1.6 * max(at.width / sample.width, at.height / sample.height)) < 1:
+        pixels = read_image(sample.path)
+        shrink = KEPT_ZOOM * max(self.fit.scale(sample.height, sample.width))
+        if shrink < 1:
             pixels = cv2.resize(pixels, (math.ceil(sample.width * shrink), math.ceil(sample.height * shrink)))
         if pixels.nbytes <= self.budget:
             self._images[index] = pixels
@@ -55,41 +64,64 @@ class ImageCache:
 class Batches(torch.utils.data.Dataset[Batch]):
     """Indexed by step. Each process gets its own share of the step's images."""
 
-    def __init__(
-        self, samples: Sequence[Sample], fit: Fit, recipe: Recipe, ranks: Ranks, seed: int, cache: int
-    ) -> None:
-        self.samples, self.fit, self.rank, self.seed = samples, fit, ranks.rank, seed
+    def __init__(self, samples: Sequence[Sample], cfg: Cfg, recipe: Recipe, ranks: Ranks, seed: int, cache: int):
+        self.samples = samples
+        self.fit = Fit.of(cfg)
+        self.heads = cfg.heads
+        self.rank = ranks.rank
+        self.seed = seed
         # Not the whole recipe: workers that are spawned get this object by pickle, which takes no schedule.
-        self.augmentation, self.random_sizes = recipe.augmentation, recipe.random_sizes
+        self.augmentation = recipe.augmentation
+        self.random_sizes = recipe.random_sizes
+        self.loss = recipe.loss
         self.share = math.ceil(recipe.batch / ranks.size)
+        self.per_pass = math.ceil(self.share / recipe.subdivisions)
         self.batch = self.share * ranks.size
         self.steps_per_epoch = math.ceil(len(samples) / self.batch)
-        self.window = crop_size(samples, fit) if recipe.crops else (fit.width, fit.height)
-        self.cache = ImageCache(fit, cache)
+        self.window = crop_size(samples, self.fit) if recipe.crops else (cfg.width, cfg.height)
+        self.cache = ImageCache(self.fit, cache)
 
     def __getitem__(self, step: int) -> Batch:
-        fit, window = self.fit, self.window
-        if self.random_sizes:
-            factor = RANDOM_SIZE_RANGE ** np.random.default_rng([self.seed, 0, step // RANDOM_SIZE_STEPS]).uniform(
-                -1, 1
-            )
-            width, height = (max(2, round(side * factor / fit.stride)) * fit.stride for side in window)
-            fit, window = replace(fit, width=width, height=height), (width, height)
+        width, height = self._random_size(step) if self.random_sizes else self.window
+        fit = replace(self.fit, width=width, height=height) if self.random_sizes else self.fit
         epoch, offset = divmod(step, self.steps_per_epoch)
         first = offset * self.batch + self.rank * self.share
         order = _order(len(self.samples), self.seed, epoch).take(range(first, first + self.share), mode="wrap")
-        images, truths = [], []
+        images = np.empty((self.share, height, width, 3), np.uint8)
+        found = []
+        unreadable: list[str] = []
         for slot, index in enumerate(order):
             rng = np.random.default_rng([self.seed, 1, step, self.rank * self.share + slot])
             picks = [*rng.integers(len(self.samples), size=3), index]
-            picture, found = augment(functools.partial(self._next, picks), window, fit, self.augmentation, rng)
-            images.append(picture)
-            truths.append(np.insert(found, 0, slot, axis=1))
-        return Batch(torch.from_numpy(np.stack(images)), torch.from_numpy(np.concatenate(truths)))
+            draw = functools.partial(self._draw, picks, unreadable)
+            images[slot], objects = augment(draw, (width, height), fit, self.augmentation, rng)
+            found.append(np.insert(objects, 0, slot, axis=1))
+        truths = torch.from_numpy(np.concatenate(found))
+        targets = [self._targets(truths, start, (height, width)) for start in range(0, self.share, self.per_pass)]
+        return Batch(torch.from_numpy(images), truths, targets, unreadable)
 
-    def _next(self, picks: list[int]) -> tuple[Sample, Pixels]:
-        index = int(picks.pop())
-        return self.samples[index], self.cache.get(index, self.samples[index])
+    def _random_size(self, step: int) -> tuple[int, int]:
+        rng = np.random.default_rng([self.seed, 0, step // RANDOM_SIZE_STEPS])
+        factor = RANDOM_SIZE_RANGE ** rng.uniform(-1, 1)
+        return _on_grid(np.array(self.window) * factor, self.fit.stride)
+
+    def _draw(self, picks: list[int], unreadable: list[str]) -> tuple[Sample, Pixels]:
+        """The next pick or, if its file is damaged, the first sound image after it."""
+        pick = int(picks.pop())
+        for offset in range(len(self.samples)):
+            index = (pick + offset) % len(self.samples)
+            try:
+                return self.samples[index], self.cache.get(index, self.samples[index])
+            except YoloError as error:
+                unreadable.append(str(error))
+        raise YoloError(f"no training image can be read; the last was {unreadable[-1]}")
+
+    def _targets(self, truths: Tensor, first: int, size: tuple[int, int]) -> Targets:
+        """For the forward pass that starts at image `first`."""
+        count = min(self.per_pass, self.share - first)
+        own = truths[(truths[:, 0] >= first) & (truths[:, 0] < first + count)]
+        own[:, 0] -= first
+        return make_targets(self.loss, self.heads, size, count, own)
 
 
 def start_worker(_: int) -> None:
@@ -100,8 +132,11 @@ def crop_size(samples: Sequence[Sample], fit: Fit) -> tuple[int, int]:
     """The smallest window that holds most objects with some context: a step costs in proportion to its area."""
     objects = np.quantile(network_sizes(samples, fit), 0.9, axis=0)
     inputs = np.quantile([fit.input_size(sample.height, sample.width)[::-1] for sample in samples], 0.75, axis=0)
-    sides = np.minimum(np.maximum(CROP_PER_OBJECT * objects, LEAST_CROP), inputs)
-    width, height = (max(2, round(side / fit.stride)) * fit.stride for side in sides)
+    return _on_grid(np.minimum(np.maximum(CROP_PER_OBJECT * objects, LEAST_CROP), inputs), fit.stride)
+
+
+def _on_grid(sides: NDArray[np.float64], stride: int) -> tuple[int, int]:
+    width, height = (max(2, round(side / stride)) * stride for side in sides)
     return width, height
 
 

@@ -3,12 +3,13 @@
 import csv
 import io
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 from torch.utils.tensorboard import SummaryWriter
 
 from yolo_runtime.detections import CONF, Detections
@@ -20,26 +21,31 @@ from yolov3.plots import plot_curves, save_sheet
 from yolov3.training.batches import Batch
 
 Row = dict[str, float]
-PICTURES, PICTURE_SIDE = 12, 480
+PICTURES = 12
+PICTURE_SIDE = 480
+CURVES_SECONDS = 20  # between two drawings of the curves, each of which takes as long as several steps
 
 
 class Journal:
     def __init__(self, folder: Path, first_step: int) -> None:
         self.folder = folder
         self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step + 1 if first_step else None)
+        self._drawn = time.monotonic()
 
     def add(self, row: Row) -> None:
         for key, value in row.items():
             if key != "step" and math.isfinite(value):
                 self.board.add_scalar(key, value, int(row["step"]))
 
-    def save(self, rows: Sequence[Row]) -> None:
+    def save(self, rows: Sequence[Row], *, last: bool) -> None:
         text = io.StringIO()
         table = csv.DictWriter(text, list({key: None for row in rows for key in row}), lineterminator="\n")
         table.writeheader()
         table.writerows({key: f"{value:.8g}" for key, value in row.items() if math.isfinite(value)} for row in rows)
         write_text(self.folder / "metrics.csv", text.getvalue())
-        plot_curves(self.folder / "curves.png", rows)
+        if last or time.monotonic() - self._drawn > CURVES_SECONDS:
+            plot_curves(self.folder / "curves.png", rows)
+            self._drawn = time.monotonic()
         self.board.flush()
 
     def show_batches(self, batches: Sequence[Batch], names: Sequence[str]) -> None:
@@ -47,23 +53,27 @@ class Journal:
         for batch in batches:
             for index, image in enumerate(batch.images.numpy()[:PICTURES]):
                 truths = batch.truths[batch.truths[:, 0] == index].numpy()
-                found = Detections(
-                    truths[:, 2:], np.ones(len(truths), np.float32), truths[:, 1].astype(np.int64), names
-                )
-                pictures.append(draw(image, found, scores=False))
+                certain = np.ones(len(truths), np.float32)
+                labels = Detections(truths[:, 2:], certain, truths[:, 1].astype(np.int64), names)
+                pictures.append(draw(image, labels, scores=False))
         save_sheet(self.folder / "batches.jpg", pictures[:PICTURES])
 
     def show_predictions(self, samples: Sequence[Sample], found: Sequence[Detections]) -> None:
-        pictures = []
-        for sample, every in zip(samples[:PICTURES], found, strict=False):
-            image = Image.fromarray(read_image(sample.path))
-            image.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
-            n, shrink = int((every.scores > CONF).sum()), np.float32(image.width / sample.width)
-            sure = replace(
-                every, boxes=every.boxes[:n] * shrink, scores=every.scores[:n], class_ids=every.class_ids[:n]
-            )
-            pictures.append(draw(np.asarray(image), sure))
+        pictures = [_predictions_and_labels(*pair) for pair in zip(samples[:PICTURES], found, strict=False)]
         save_sheet(self.folder / "predictions.jpg", pictures)
 
     def close(self) -> None:
         self.board.close()
+
+
+def _predictions_and_labels(sample: Sample, found: Detections) -> Image.Image:
+    """Labels are white with a black edge, which no class's colour is, and lie under the predictions."""
+    image = Image.fromarray(read_image(sample.path))
+    image.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
+    shrink = np.float32(image.width / sample.width)
+    pen = ImageDraw.Draw(image)
+    for box in sample.boxes[~sample.ignored] * shrink:
+        pen.rectangle((box + np.array([-2, -2, 2, 2])).tolist(), outline="black")
+        pen.rectangle((box + np.array([-1, -1, 1, 1])).tolist(), outline="white", width=2)
+    sure = found[found.scores > CONF]
+    return draw(np.asarray(image), replace(sure, boxes=sure.boxes * shrink))

@@ -1,6 +1,7 @@
 """The network under training, with its optimizers and its moving average."""
 
 import copy
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,93 +11,131 @@ from torch.nn.parallel import DistributedDataParallel
 
 from yolov3.nn.model import Model
 from yolov3.training.batches import Batch
-from yolov3.training.losses import Terms, compute_loss
-from yolov3.training.muon import Muon
 from yolov3.training.ranks import Ranks
 from yolov3.training.recipes import Recipe
+from yolov3.training.settings import Freeze
 from yolov3.training.start import frozen_layers
+from yolov3.training.step.capture import CapturedStep, Part
+from yolov3.training.step.figures import head_figures
+from yolov3.training.step.losses import Loss
+from yolov3.training.step.muon import Muon
+from yolov3.training.step.targets import Targets
 
 LONGEST_AVERAGE = 2000  # steps
+AVERAGE_EVERY = 4
 
 
 class Learner:
     def __init__(self, model: Model, recipe: Recipe, ranks: Ranks) -> None:
-        self.cfg, self.fit, self.recipe, self.ranks = model.cfg, model.fit, recipe, ranks
+        self.model = model
+        self.fit = model.fit
+        self.recipe = recipe
+        self.ranks = ranks
+        self.loss = Loss(recipe.loss, model.cfg.heads)
         self.network = model.network.to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.result = copy.deepcopy(self.network).requires_grad_(False) if recipe.average else self.network
         self.half = ranks.half_precision()
         self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=self.half == torch.float16)
+        self.lr = torch.full((), recipe.lr, device=ranks.device)
         self.optimizers = self._optimizers()
-        self.finite = torch.ones((), dtype=torch.bool, device=ranks.device)  # whether every loss so far was
-        self.runner: nn.Module = self.network
+        self._configure_optimizers()
+        self._runner: nn.Module = self.network
+        self._run_step: Callable[[Sequence[Part]], None] = self._step
+        self._floats = _floats(self.network)
+        self._result_floats = _floats(self.result)
+        # Since the figures were last taken:
+        self._loss_sum = torch.zeros((), device=ranks.device)
+        self._updates = 0
+        self._latest: tuple[list[Tensor], Targets]
 
-    def freeze(self, which: str | None) -> None:
-        """Freeze these layers, batch-norm statistics included, and thaw the rest."""
-        frozen = frozen_layers(self.cfg, which)
+    def freeze(self, which: Freeze | None) -> None:
+        """Freeze these layers, batch-norm statistics included, and thaw the rest. It comes before the first update."""
+        frozen = frozen_layers(self.model.cfg, which)
         self.network.train()
         for index, block in self.network.blocks.items():
             block.train(index not in frozen).requires_grad_(index not in frozen)
         if self.ranks.size > 1:
-            self.runner = DistributedDataParallel(self.network, gradient_as_bucket_view=True)
+            self._runner = DistributedDataParallel(self.network, gradient_as_bucket_view=True)
+        if self.recipe.cuda_graph:
+            self._run_step = CapturedStep(self._step)
 
-    def update(self, batch: Batch, step: int, lr_factor: float) -> Terms:
-        """One update, accumulated over the recipe's subdivisions. Returns the last part's figures."""
-        parts = batch.images.chunk(self.recipe.subdivisions)
-        first = 0
-        for images in parts:
-            truths = batch.truths[(batch.truths[:, 0] >= first) & (batch.truths[:, 0] < first + len(images))]
-            truths[:, 0] -= first
-            first += len(images)
-            waits = isinstance(self.runner, DistributedDataParallel) and first < len(batch.images)
-            with self.runner.no_sync() if waits else nullcontext():  # type: ignore[operator]
-                loss, figures = compute_loss(self.recipe.loss, self.cfg.heads, self._forward(images), truths)
-                self.scaler.scale(loss * len(images) / len(batch.images)).backward()
-            self.finite &= loss.detach().isfinite()
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = self.recipe.lr * lr_factor
-            if any(parameter.grad is not None for group in optimizer.param_groups for parameter in group["params"]):
-                self.scaler.step(optimizer)
-            optimizer.zero_grad()
-        self.scaler.update()
+    def update(self, batch: Batch, step: int, lr_factor: float) -> None:
+        """One update, accumulated over the recipe's subdivisions. It never waits for the device."""
+        device = self.ranks.device
+        images = batch.images.to(device, non_blocking=True)
+        parts = [
+            Part(self.fit.normalise(share.permute(0, 3, 1, 2).float()), targets.to(device))
+            for share, targets in zip(images.chunk(self.recipe.subdivisions), batch.targets, strict=True)
+        ]
+        self.lr.fill_(self.recipe.lr * lr_factor)
+        self._run_step(parts)
+        self._updates += 1
         if self.recipe.average:
             self._average(step)
-        return {"loss": loss.detach()} | figures
 
-    def is_sound(self) -> bool:
+    def take_figures(self) -> dict[str, float]:
+        """The mean loss since the last call, and each head's figures on the latest pass. Waits for the device."""
+        loss = float(self._loss_sum) / self._updates
+        self._loss_sum.zero_()
+        self._updates = 0
+        return {"loss": loss} | head_figures(self.loss, *self._latest)
+
+    def is_finite(self) -> bool:
         """Waits for the device."""
-        return bool(self.finite) and all(bool(array.isfinite().all()) for array in _floats(self.network))
+        return bool(torch.stack([array.isfinite().all() for array in self._floats]).all())
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self._parts().items()}
+        return {name: part.state_dict() for name, part in self._parts().items()} | {"scaler": self.scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
+        if state.get("scaler"):  # format 1 has none, and only fp16 fills it
+            self.scaler.load_state_dict(state["scaler"])
+        self._configure_optimizers()
 
     def _parts(self) -> dict[str, Any]:
         optimizers = {f"optimizer{index}": optimizer for index, optimizer in enumerate(self.optimizers)}
         return {"network": self.network, "average": self.result} | optimizers
 
-    def _forward(self, images: Tensor) -> list[Tensor]:
-        pixels = self.fit.normalise(images.to(self.ranks.device, non_blocking=True).permute(0, 3, 1, 2).float())
-        with torch.autocast(self.ranks.device.type, self.half, enabled=self.half is not None):
-            return [features.permute(0, 2, 3, 1) for features in self.runner(pixels)]
+    def _step(self, parts: Sequence[Part]) -> None:
+        """What a CUDA graph captures, so whatever changes from step to step must reach it in a tensor."""
+        images = sum(len(part.pixels) for part in parts)
+        for part in parts:
+            waits = self.ranks.size > 1 and part is not parts[-1]
+            with self._runner.no_sync() if waits else nullcontext():  # type: ignore[operator]
+                maps = self._forward(part.pixels)
+                loss = self.loss(maps, part.targets) * (len(part.pixels) / images)
+                self.scaler.scale(loss).backward()
+            self._loss_sum += loss.detach()
+            self._latest = [features.detach() for features in maps], part.targets
+        for optimizer in self.optimizers:
+            if any(parameter.grad is not None for group in optimizer.param_groups for parameter in group["params"]):
+                self.scaler.step(optimizer)
+            optimizer.zero_grad()
+        self.scaler.update()
+
+    def _forward(self, pixels: Tensor) -> list[Tensor]:
+        # Each weight is cast once, so autocast's cache, which a capture forbids, would save nothing.
+        with torch.autocast(self.ranks.device.type, self.half, enabled=self.half is not None, cache_enabled=False):
+            return [features.permute(0, 2, 3, 1) for features in self._runner(pixels)]
 
     @torch.no_grad()
     def _average(self, step: int) -> None:
-        """Average over roughly the last twentieth of the steps so far, sampling every fourth."""
-        if step % 4 == 0 or step < 100:
-            torch._foreach_lerp_(
-                _floats(self.result), _floats(self.network), min(1, 4 / min(1 + step / 20, LONGEST_AVERAGE))
-            )
+        """Average over roughly the last twentieth of the steps so far."""
+        if step % AVERAGE_EVERY == 0 or step < 100:
+            span = min(1 + step / 20, LONGEST_AVERAGE)
+            torch._foreach_lerp_(self._result_floats, self._floats, min(1, AVERAGE_EVERY / span))
 
     def _optimizers(self) -> list[torch.optim.Optimizer]:
         """Weight decay touches kernels only."""
-        recipe, blocks = self.recipe, self.network.blocks.values()
+        recipe = self.recipe
+        dense: list[Tensor] = []  # Muon's
+        kernels: list[Tensor] = []
+        for block in self.network.blocks.values():
+            is_dense = recipe.optimizer == "muon" and block.norm and block.conv.groups == 1
+            (dense if is_dense else kernels).append(block.conv.weight)
         others = [parameter for parameter in self.network.parameters() if parameter.ndim == 1]
-        hidden = [b.conv.weight for b in blocks if recipe.optimizer == "muon" and b.norm and b.conv.groups == 1]
-        kernels = [block.conv.weight for block in blocks if not any(block.conv.weight is kernel for kernel in hidden)]
         groups = [{"params": kernels, "weight_decay": recipe.decay}, {"params": others, "weight_decay": 0}]
         if recipe.optimizer == "sgd":
             return [torch.optim.SGD(groups, recipe.lr, recipe.momentum, fused=True)]
@@ -104,7 +143,13 @@ class Learner:
             return [torch.optim.Adam(groups, recipe.lr, fused=True)]
         adamw = torch.optim.AdamW(groups, recipe.lr, (0.9, 0.99), fused=True)
         dtype = torch.bfloat16 if self.half == torch.bfloat16 else torch.float32
-        return [adamw, Muon(hidden, recipe.lr, recipe.momentum, recipe.decay, dtype)] if hidden else [adamw]
+        return [adamw, Muon(dense, self.lr, recipe.momentum, recipe.decay, dtype)] if dense else [adamw]
+
+    def _configure_optimizers(self) -> None:
+        """Loading a checkpoint replaces the groups, so this follows it too."""
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group.update(lr=self.lr, capturable=self.recipe.cuda_graph)
 
 
 def _floats(network: nn.Module) -> list[Tensor]:

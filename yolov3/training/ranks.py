@@ -11,6 +11,10 @@ import torch.distributed as dist
 
 from yolo_runtime.errors import YoloError
 from yolo_runtime.support.heap import keep_freed_memory
+from yolo_runtime.support.threads import usable_cores
+from yolov3.training.settings import Device
+
+MOST_WORKERS = 8
 
 
 @dataclass(frozen=True)
@@ -21,15 +25,21 @@ class Ranks:
 
     @property
     def leads(self) -> bool:
-        """Only the leader validates and writes files."""
+        """Only the leader, rank 0, validates and writes files."""
         return self.rank == 0
 
     def agree(self, *values: float) -> list[float]:
-        """The leader's values, for decisions that every process must take alike. It goes over the CPU."""
+        """The leader's values, for decisions that every rank must take alike. It goes over the CPU."""
         shared = torch.tensor(values, dtype=torch.float64)
         if self.size > 1:
             dist.broadcast(shared, 0)
         return shared.tolist()
+
+    def workers(self, asked: int | None) -> int:
+        """How many processes augment for this rank. On the CPU, the cores are better spent on the network."""
+        if asked is not None:
+            return asked
+        return min(MOST_WORKERS, usable_cores() // self.size) if self.device.type == "cuda" else 0
 
     def half_precision(self) -> torch.dtype | None:
         """The 16-bit type that this hardware computes in natively, if any."""
@@ -39,7 +49,7 @@ class Ranks:
 
 
 @contextmanager
-def join_ranks(device: str | None) -> Iterator[Ranks]:
+def join_ranks(device: Device | None) -> Iterator[Ranks]:
     if device == "cuda" and not torch.cuda.is_available():
         raise YoloError("device: PyTorch sees no CUDA GPU; install a CUDA build of torch, or pass --device cpu")
     chosen = torch.device("cpu")

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from yolov3.cfg import Cfg
 from yolov3.cfg.sections import Section
 from yolov3.training.augment import Augmentation
-from yolov3.training.settings import Settings
+from yolov3.training.settings import Freeze, Settings
+from yolov3.training.step import LossName
 
 Schedule = Callable[[int, float], float]  # (step, share of the run done) to a factor on the learning rate
 
@@ -16,15 +18,15 @@ Schedule = Callable[[int, float], float]  # (step, share of the run done) to a f
 class Stage:
     until: float = 1.0  # the share of the run at which it ends
     lr_factor: float = 1.0
-    freeze: str | None = None
+    freeze: Freeze | None = None
     cut_after: int | None = None  # epochs with no better validation loss before the rate is cut to a tenth
     stop_after: int | None = None
 
 
 @dataclass(frozen=True)
 class Recipe:
-    loss: str
-    optimizer: str  # muon, adam or sgd
+    loss: LossName
+    optimizer: Literal["muon", "adam", "sgd"]
     lr: float
     decay: float
     batch: int
@@ -38,22 +40,30 @@ class Recipe:
     average: bool = False  # validate and save a moving average of the weights
     crops: bool = False  # train on windows sized to the objects, instead of whole inputs
     random_sizes: bool = False
+    cuda_graph: bool = False
+
+    def stage_at(self, done: float) -> Stage:
+        return next((stage for stage in self.stages if done < stage.until), self.stages[-1])
 
 
 def choose_recipe(settings: Settings, cfg: Cfg, *, gpu: bool) -> Recipe:
     """The named recipe with the user's choices applied."""
     if settings.recipe == "darknet":
         recipe = _darknet(cfg)
+    elif settings.recipe == "keras":
+        recipe = _keras(bool(settings.weights))
     else:
-        recipe = _keras(bool(settings.weights)) if settings.recipe == "keras" else _default(gpu)
+        recipe = _default(gpu)
+    batch = settings.batch or recipe.batch
     return replace(
         recipe,
         loss=settings.loss or recipe.loss,
         lr=settings.lr or recipe.lr,
-        batch=settings.batch or recipe.batch,
-        subdivisions=math.ceil((settings.batch or recipe.batch) * recipe.subdivisions / recipe.batch),
+        batch=batch,
+        subdivisions=math.ceil(batch * recipe.subdivisions / recipe.batch),
         stages=tuple(replace(stage, freeze=settings.freeze or stage.freeze) for stage in recipe.stages),
         augmentation=replace(recipe.augmentation, flip=settings.flip and recipe.augmentation.flip),
+        cuda_graph=settings.cuda_graph,
     )
 
 
@@ -64,13 +74,19 @@ def _default(gpu: bool) -> Recipe:
         lr=4e-3,
         decay=0.2,
         batch=32 if gpu else 8,
-        schedule=lambda step, done: min(1, (step + 1) / 30) * min(1, max(0.01, (1 - done) / 0.7)),
+        schedule=_warm_up_then_decay,
         augmentation=Augmentation(scale=(0.7, 1.4), aspect=1.2, hue=0.03, saturation=1.5, exposure=1.4, mosaic=0.3),
         epochs=100,
         steps=2000,
         average=True,
         crops=True,
     )
+
+
+def _warm_up_then_decay(step: int, done: float) -> float:
+    warm_up = min(1, (step + 1) / 30)
+    decay = min(1, max(0.01, (1 - done) / 0.7))
+    return warm_up * decay
 
 
 def _keras(pretrained: bool) -> Recipe:
@@ -92,7 +108,8 @@ def _keras(pretrained: bool) -> Recipe:
 
 
 def _darknet(cfg: Cfg) -> Recipe:
-    net, last_head = cfg.net, cfg.sections[cfg.head_indices[-1] + 1]
+    net = cfg.net
+    last_head = cfg.sections[cfg.head_indices[-1] + 1]
     jitter = min(last_head.real("jitter", 0.2), 0.9)
     return Recipe(
         loss="darknet",
@@ -119,16 +136,17 @@ def _darknet(cfg: Cfg) -> Recipe:
 
 def darknet_schedule(net: Section) -> Schedule:
     """The cfg's burn-in and policy, which count updates whatever the length of the run."""
-    burn_in, power, name = (
-        net.integer("burn_in", 0, least=0),
-        net.real("power", 4),
-        net.values.get("policy", "constant"),
-    )
+    burn_in = net.integer("burn_in", 0, least=0)
+    power = net.real("power", 4)
+    name = net.values.get("policy", "constant")
+
+    def by_steps(n: int) -> float:
+        scales = zip(net.integers("steps"), net.reals("scales"), strict=False)
+        return math.prod(scale for at, scale in scales if n >= at)
+
     policies: dict[str, Callable[[int], float]] = {
         "constant": lambda _: 1,
-        "steps": lambda n: math.prod(
-            s for at, s in zip(net.integers("steps"), net.reals("scales"), strict=False) if n >= at
-        ),
+        "steps": by_steps,
         "step": lambda n: net.real("scale", 1) ** (n // net.integer("step", 1)),
         "exp": lambda n: net.real("gamma", 1) ** n,
         "poly": lambda n: max(0, 1 - n / net.integer("max_batches", most=1 << 31)) ** power,

@@ -3,7 +3,8 @@
 import logging
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from contextlib import nullcontext
+from dataclasses import asdict
 from pathlib import Path
 
 from yolo_runtime.errors import YoloError
@@ -11,22 +12,27 @@ from yolo_runtime.support.files import StrPath, write_text
 from yolov3.cfg import read_cfg
 from yolov3.data.dataset import Dataset
 from yolov3.data.formats import load_dataset
-from yolov3.loading.locate import architecture_name
-from yolov3.loading.names import numbered_names, read_names
+from yolov3.data.holdout import HeldOut
+from yolov3.loading.names import read_names
 from yolov3.loading.run_folder import RunFolder
 from yolov3.nn.model import Model
 from yolov3.nn.network import Darknet
+from yolov3.sources import write_names
+from yolov3.training import checks
+from yolov3.training.batches import Batches
+from yolov3.training.learner import Learner
 from yolov3.training.loop import Loop, Progress
-from yolov3.training.ranks import join_ranks
-from yolov3.training.settings import Settings
-from yolov3.training.start import starting_model
+from yolov3.training.ranks import Ranks, join_ranks
+from yolov3.training.recipes import choose_recipe
+from yolov3.training.settings import Settings, stored_settings
+from yolov3.training.start import class_names, starting_model
 
 log = logging.getLogger("yolo")
 
 
 def train(settings: Settings, out: StrPath, *, began: float | None = None) -> Iterator[Progress]:
     """Train into the new folder `out`, yielding after each step. `began` is the `time.monotonic()` to count from."""
-    return _run(with_full_paths(settings), RunFolder(Path(out)), began or time.monotonic(), resuming=False)
+    return _run(settings.with_full_paths(), RunFolder(Path(out)), began or time.monotonic(), resuming=False)
 
 
 def resume(out: StrPath, *, began: float | None = None) -> Iterator[Progress]:
@@ -35,71 +41,46 @@ def resume(out: StrPath, *, began: float | None = None) -> Iterator[Progress]:
     return _run(stored_settings(run), run, began or time.monotonic(), resuming=True)
 
 
-def stored_settings(run: RunFolder) -> Settings:
-    stored = run.read_settings()
-    try:
-        stored["size"] = stored["size"] and tuple(stored["size"])
-        return Settings(**stored)
-    except (TypeError, KeyError) as error:
-        raise YoloError(f"{run.settings}: its settings are not valid ({error}); undo any edits to it") from error
-
-
 def _run(settings: Settings, run: RunFolder, began: float, *, resuming: bool) -> Iterator[Progress]:
-    if not resuming and run.path.exists() and (run.path.is_file() or any(run.path.iterdir())):
-        raise YoloError(f"{run.path}: it already exists; continue it with --resume, or choose another --out")
-    with join_ranks(settings.device) as ranks:
+    if not resuming:
+        run.require_new()
+    with join_ranks(settings.device) as ranks, checks.refusing_when_out_of_memory():
         if not ranks.leads:
             log.setLevel(logging.ERROR)
-        dataset = load_dataset(settings.data, images=settings.images, names=settings.names)
-        _check_and_describe(dataset)
-        model = _stored_model(run, dataset) if run.checkpoint.exists() else starting_model(settings, dataset)
-        loop = Loop(settings, run, model, dataset, ranks, began)
-        if ranks.leads and not run.checkpoint.exists():
-            run.write_settings(asdict(settings))
-            write_text(run.cfg, str(model.cfg))
-            write_text(run.names, "".join(f"{name}\n" for name in model.names))
-        yield from loop
+        held_out: HeldOut = "format-1" if resuming and run.read_record().format == 1 else "hash"
+        dataset = load_dataset(settings.data, images=settings.images, names=settings.names, held_out=held_out)
+        checks.check_and_describe(dataset)
+        has_checkpoint = resuming and run.checkpoint.exists()
+        model = _stored_model(run, dataset) if has_checkpoint else starting_model(settings, dataset)
+        if not resuming:
+            checks.check_object_sizes(dataset.split("train"), model.cfg)
+        learner, batches = _prepare(settings, model, dataset, ranks)
+        # Only now is the folder made, so that a refusal leaves none.
+        with run.locked() if ranks.leads else nullcontext():
+            if ranks.leads and not resuming:
+                run.require_new()  # another training may have come and gone meanwhile
+                run.write_record(asdict(settings), dataset.trained_on())
+            if ranks.leads and not has_checkpoint:
+                write_text(run.cfg, str(model.cfg))
+                write_names(run.names, model.names)
+            yield from Loop(settings, run, learner, batches, dataset.split("val"), began)
+
+
+def _prepare(settings: Settings, model: Model, dataset: Dataset, ranks: Ranks) -> tuple[Learner, Batches]:
+    recipe = choose_recipe(settings, model.cfg, gpu=ranks.device.type == "cuda")
+    if recipe.cuda_graph:
+        checks.check_cuda_graph(recipe, ranks)
+    cache = (settings.cache_mb << 20) // max(1, ranks.workers(settings.workers))
+    batches = Batches(dataset.split("train"), model.cfg, recipe, ranks, settings.seed, cache)
+    checks.check_memory(model.cfg, recipe, batches, ranks)
+    return Learner(model, recipe, ranks), batches
 
 
 def _stored_model(run: RunFolder, dataset: Dataset) -> Model:
-    cfg, names = read_cfg(run.cfg), read_names(run.names)
-    if names != tuple(dataset.names or numbered_names(dataset.classes)):
+    cfg = read_cfg(run.cfg)
+    names = read_names(run.names)
+    if names != class_names(dataset):
         raise YoloError(
             f"{dataset.origin}: its classes are no longer the run's; start a new run with --weights {run.path}"
         )
     return Model(cfg, Darknet(cfg).eval(), names)
-
-
-def _check_and_describe(dataset: Dataset) -> None:
-    if len(dataset.split("train")) < 2 and "val" not in dataset.splits:
-        raise YoloError(f"{dataset.origin}: one image is too few to train and validate on; add more")
-    counts = {split: dataset.class_counts(split) for split in ("train", "val")}
-    for split, boxes in counts.items():
-        if not boxes.any():
-            raise YoloError(f"{dataset.origin}: no {split} image has a box; add labelled images")
-    training, validation = ({sample.path for sample in dataset.split(split)} for split in counts)
-    origin = "" if "val" in dataset.splits else " (held out from training)"
-    log.info("data: %d training and %d validation images%s", len(training), len(validation), origin)
-    if shared := len(training & validation):
-        log.warning("data: %d images are in both splits, so validation will flatter the model", shared)
-    names = dataset.names or numbered_names(dataset.classes)
-    width = max(5, *map(len, names))
-    log.info("  %-*s %8s %8s", width, "boxes", "train", "val")
-    for name, *row in zip(names, *counts.values(), strict=True):
-        log.info("  %-*s %8d %8d", width, name, *row)
-
-
-def with_full_paths(settings: Settings) -> Settings:
-    """Let `resume` work from any folder. Names such as `yolov3` and `cluster` stay as they are."""
-    paths = {key: getattr(settings, key) for key in ("data", "model", "weights", "anchors", "names", "images")}
-    words = {"anchors": ("cfg", "cluster")}
-    full = {
-        key: str(Path(value).absolute())
-        for key, value in paths.items()
-        if value and value not in words.get(key, ()) and Path(value).exists() and not _names_a_model(key, value)
-    }
-    return replace(settings, **full)  # type: ignore[arg-type]
-
-
-def _names_a_model(key: str, value: str) -> bool:
-    return key in ("model", "weights") and architecture_name(value) is not None

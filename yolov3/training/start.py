@@ -8,62 +8,99 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from yolo_runtime.coco import canonical
 from yolo_runtime.errors import YoloError
 from yolov3.cfg import Cfg
 from yolov3.cfg.architectures import architecture
-from yolov3.cfg.layers import Route, Shortcut
+from yolov3.cfg.layers import MaxPool, Route, Shortcut
 from yolov3.data.dataset import Dataset
-from yolov3.loading import official
-from yolov3.loading.foreign import read_checkpoint
-from yolov3.loading.locate import architecture_name, find_cfg
+from yolov3.loading.locate import architecture_name, find_cfg, is_whole_source
 from yolov3.loading.names import numbered_names, read_anchors
-from yolov3.loading.weights import boundaries, check_values, classes_for, read_header, read_weights
 from yolov3.nn.fit import Fit
 from yolov3.nn.model import Model
-from yolov3.nn.network import Darknet
-from yolov3.sources import load_model
+from yolov3.nn.network import ConvBlock, Darknet
+from yolov3.sources import Pretrained, load_pretrained
 from yolov3.training.anchors import cluster_anchors, network_sizes
-from yolov3.training.settings import Settings
+from yolov3.training.settings import Freeze, Settings
 
 log = logging.getLogger("yolo")
-Convolutions = dict[int, Sequence[Tensor]]  # each one's arrays, by layer index
+DEFAULT_MODEL = "yolov3-tiny"
+RARE_OBJECT = -4.5  # logits
+SILENT_CLASS = -6.0  # under the threshold of scoring, so that a new class displaces no old detection
 
 
 def starting_model(settings: Settings, dataset: Dataset) -> Model:
-    name, given = architecture_name(settings.model), find_cfg(settings.model).with_size(settings.size)
-    cfg = architecture(name, dataset.classes).with_size(settings.size) if name else given.with_classes(dataset.classes)
-    cfg = cfg.with_net(letter_box=settings.fit == "letterbox" if settings.fit else cfg.letterbox is not False)
-    donor, convolutions = _pretrained(settings.weights, given, cfg) if settings.weights else (given, {})
-
-    anchors = settings.anchors or ("cfg" if settings.weights else "cluster")
-    if anchors == "cluster":
-        sizes = network_sizes(dataset.split("train"), Fit.of(cfg))
-        cfg = cfg.with_anchors(cluster_anchors(sizes, len(cfg.heads[0].all_anchors)))
-    elif anchors != "cfg":
-        cfg = cfg.with_anchors(read_anchors(Path(anchors)))
-    elif not settings.anchors and [len(h.mask) for h in donor.heads] == [len(h.mask) for h in cfg.heads]:
-        cfg = cfg.with_anchors(donor.heads[0].all_anchors, [head.mask for head in donor.heads])
-    log.info("anchors: %s", "  ".join(f"{width:g},{height:g}" for width, height in cfg.heads[0].all_anchors))
+    names = class_names(dataset)
+    source = _network_source(settings)
+    name = architecture_name(source)
+    cfg = architecture(name, len(names)) if name else find_cfg(source).with_classes(len(names))
+    donor = load_pretrained(source, settings.weights, len(names)) if settings.weights else None
+    if donor and donor.has_heads:
+        cfg = _as_donor(cfg, donor.cfg, anchors=not settings.anchors, size=name is not None)
+    letterbox = settings.fit == "letterbox" if settings.fit else cfg.letterbox is not False
+    cfg = cfg.with_size(settings.size).with_net(letter_box=letterbox)
+    cfg = _with_anchors(cfg, settings.anchors or ("cfg" if donor else "cluster"), dataset)
 
     torch.manual_seed(settings.seed)
     network = Darknet(cfg).eval()
     _expect_few_objects(cfg, network)
-    if settings.weights:
-        _transfer(settings.weights, convolutions, network)
-    return Model(cfg, network, dataset.names or numbered_names(dataset.classes))
+    model = Model(cfg, network, names)
+    if donor:
+        _transfer(str(settings.weights), donor, model)
+    return model
 
 
-def frozen_layers(cfg: Cfg, freeze: str | None) -> set[int]:
+def class_names(dataset: Dataset) -> tuple[str, ...]:
+    """As a .names file gives them back: trimmed, on one line, and never blank."""
+    names = dataset.names or numbered_names(dataset.classes)
+    return tuple(" ".join(name.splitlines()).strip() or str(index) for index, name in enumerate(names))
+
+
+def frozen_layers(cfg: Cfg, freeze: Freeze | None) -> set[int]:
     """The backbone ends at the last residual block before the first head, or the last layer that a later head taps."""
+    if freeze is None:
+        return set()
     if freeze == "all-but-heads":
         return set(cfg.convolutions) - {index - 1 for index in cfg.head_indices}
-    if freeze != "backbone":
-        return set()
     first = cfg.head_indices[0]
     ends = [index for index, layer in enumerate(cfg.layers[:first]) if isinstance(layer, Shortcut)]
     ends += [min(layer.inputs) for layer in cfg.layers[first:] if isinstance(layer, Route) and len(layer.inputs) > 1]
     last = max((end for end in ends if end < first), default=first - 3)
     return {index for index in cfg.convolutions if index <= last}
+
+
+def _network_source(settings: Settings) -> str:
+    if settings.model:
+        return settings.model
+    return settings.weights if settings.weights and is_whole_source(settings.weights) else DEFAULT_MODEL
+
+
+def _as_donor(cfg: Cfg, donor: Cfg, *, anchors: bool, size: bool) -> Cfg:
+    """Take on all that decides the donor's boxes besides its weights."""
+    edits: dict[int, dict[str, object]] = {}
+    for index, (own, theirs) in enumerate(zip(cfg.layers, donor.layers, strict=False)):
+        if isinstance(own, MaxPool) and isinstance(theirs, MaxPool) and theirs.pad_with_zeros:
+            edits[index] = {"pad_with_zeros": 1}
+    if anchors and [len(head.mask) for head in donor.heads] == [len(head.mask) for head in cfg.heads]:
+        for index, head in zip(cfg.head_indices, donor.heads, strict=True):
+            edits[index] = {"anchors": head.all_anchors, "num": len(head.all_anchors), "mask": head.mask}
+    cfg = cfg.with_layers(edits)
+    if cfg.letterbox is None:
+        cfg = cfg.with_net(letter_box=donor.letterbox)
+    if donor.fill != cfg.fill:
+        cfg = cfg.with_net(letter_box_fill=donor.fill)
+    return cfg.with_net(width=donor.width, height=donor.height) if size else cfg
+
+
+def _with_anchors(cfg: Cfg, anchors: str, dataset: Dataset) -> Cfg:
+    if anchors == "cluster":
+        sizes = network_sizes(dataset.split("train"), Fit.of(cfg))
+        cfg = cfg.with_anchors(cluster_anchors(sizes, cfg.anchor_count))
+    elif anchors != "cfg":
+        cfg = cfg.with_anchors(read_anchors(Path(anchors)))
+    by_head = (" ".join(f"{width:g},{height:g}" for width, height in head.anchors) for head in cfg.heads)
+    log.info("anchors: %s", "; ".join(by_head))
+    return cfg
 
 
 def _expect_few_objects(cfg: Cfg, network: Darknet) -> None:
@@ -73,40 +110,60 @@ def _expect_few_objects(cfg: Cfg, network: Darknet) -> None:
         if block is not None and block.conv.bias is not None:
             block.conv.weight.data *= 0.3
             bias = block.conv.bias.data.zero_().view(-1, 5 + cfg.classes)
-            bias[:, 4], bias[:, 5:] = -4.5, -math.log(max(cfg.classes - 1, 0.1))
+            bias[:, 4] = RARE_OBJECT
+            bias[:, 5:] = -math.log(max(cfg.classes - 1, 0.1))
 
 
-def _pretrained(weights: str, given: Cfg, cfg: Cfg) -> tuple[Cfg, Convolutions]:
-    """The cfg that the weights were made for, as far as it is known, and their arrays."""
-    path = Path(weights)
-    if architecture_name(weights) or path.is_dir():
-        model = load_model(weights)
-        return model.cfg, {index: block.arrays() for index, block in model.network.blocks.items()}
-    if checkpoint := read_checkpoint(path):
-        return given, dict(zip(cfg.convolutions, checkpoint.convolutions, strict=False))
-    header = read_header(path, given)
-    # A partial file may hold heads too, so try the likely class counts as well as the one that fits a whole file.
-    for classes in (classes_for(cfg, header.floats), cfg.classes, given.classes, 80):
-        if classes and header.floats in boundaries(source := given.with_classes(classes)):
-            if official.is_official_tiny(path):
-                source = source.with_anchors(source.heads[0].all_anchors, official.TINY_MASKS)
-            network = Darknet(source)
-            return source, {index: network.blocks[index].arrays() for index in read_weights(path, network, header)}
-    raise YoloError(
-        f"{path}: its {header.floats:,} numbers do not end on a layer of {given.net.origin}, so it is cut short or "
-        "another network's; check --model"
-    )
-
-
-def _transfer(weights: str, convolutions: Convolutions, network: Darknet) -> None:
-    blocks = network.blocks
-    loaded = [index for index, block in blocks.items() if index in convolutions and block.load(convolutions[index])]
-    if min(blocks) not in loaded or 2 * len(loaded) < len(convolutions):
+def _transfer(weights: str, donor: Pretrained, model: Model) -> None:
+    blocks = model.network.blocks
+    heads = {index - 1 for index in set(model.cfg.head_indices) & set(donor.cfg.head_indices)}
+    kept = _kept_classes(model.names, donor.names)
+    offered = {index: arrays for index, arrays in donor.convolutions.items() if index in blocks}
+    loaded = []
+    for index, arrays in offered.items():
+        if index in heads:
+            arrays = _head_arrays(blocks[index], len(model.names), arrays, len(donor.names), kept)
+        if blocks[index].load(arrays):
+            loaded.append(index)
+    if min(blocks) not in loaded or 2 * len(loaded) < len(donor.convolutions):
         raise YoloError(
-            f"{weights}: only {len(loaded)} of its {len(convolutions)} layers fit this network; check --model"
+            f"{weights}: only {len(loaded)} of its {len(donor.convolutions)} layers fit this network; check --model"
         )
-    for index in loaded:
-        check_values(Path(weights), index, blocks[index])
     log.info("weights: %d of %d convolutions from %s", len(loaded), len(blocks), weights)
-    if skipped := [index for index in blocks if index in convolutions and index not in loaded]:
+    if heads & set(loaded):
+        log.info("weights: the heads keep boxes, objectness and %d of %d classes", len(kept), len(model.names))
+    if skipped := [index for index in offered if index not in loaded]:
         log.info("weights: skipped layers %s, whose shapes differ", ", ".join(map(str, skipped)))
+
+
+def _kept_classes(names: Sequence[str], trained: Sequence[str]) -> dict[int, int]:
+    """Each class's id among the trained ones: by its exact name, then by another spelling, then as a renaming."""
+    kept: dict[int, int] = {}
+    for spell in (str, canonical):
+        free = {spell(name): old for old, name in enumerate(trained) if old not in kept.values()}
+        for new, name in enumerate(names):
+            if new not in kept and spell(name) in free:
+                kept[new] = free.pop(spell(name))
+    if len(names) == len(trained):
+        unclaimed = set(range(len(names))) - kept.keys() - set(kept.values())
+        kept |= {index: index for index in unclaimed}
+    return kept
+
+
+def _head_arrays(
+    block: ConvBlock, classes: int, trained: Sequence[Tensor], trained_classes: int, kept: dict[int, int]
+) -> Sequence[Tensor]:
+    """The block's arrays with the trained rows in their new places, or `trained` itself if the heads are unlike."""
+    arrays = [array.clone() for array in block.arrays()]
+    anchors = len(arrays[0]) // (5 + classes)
+    if [array.shape for array in trained] != [(anchors * (5 + trained_classes), *own.shape[1:]) for own in arrays]:
+        return trained
+    by_anchor = [array.unflatten(0, (anchors, -1)) for array in arrays]
+    if kept:
+        by_anchor[0][:, 5:] = SILENT_CLASS
+        by_anchor[-1][:, 5:] = 0
+    new_rows = [*range(5), *(5 + new for new in kept)]
+    old_rows = [*range(5), *(5 + old for old in kept.values())]
+    for own, theirs in zip(by_anchor, trained, strict=True):
+        own[:, new_rows] = theirs.unflatten(0, (anchors, -1))[:, old_rows]
+    return arrays

@@ -1,7 +1,6 @@
 """How far a run has come, and the checkpoint that stores that with the learner."""
 
 import math
-import pickle
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -9,7 +8,8 @@ import torch
 
 from yolo_runtime.errors import YoloError
 from yolo_runtime.support.files import replacing
-from yolov3.loading.run_folder import FORMAT
+from yolov3.loading.foreign import load_tensors
+from yolov3.loading.run_folder import FORMAT, check_format
 from yolov3.training.learner import Learner
 from yolov3.training.recipes import Stage
 
@@ -46,11 +46,11 @@ def save_checkpoint(path: Path, learner: Learner, state: State) -> None:
 
 
 def load_checkpoint(path: Path, learner: Learner) -> State:
+    way = f"start a new run with --weights {path.parent}"
+    stored = load_tensors(path, way)
     try:
-        stored = torch.load(path, map_location="cpu", weights_only=True)
+        check_format(path, stored["format"])
         learner.load_state_dict(stored["learner"])
         return State(**stored["state"])
-    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, ValueError) as error:
-        raise YoloError(
-            f"{path}: it is damaged or another run's; start a new run with --weights {path.parent}"
-        ) from error
+    except (RuntimeError, LookupError, TypeError, ValueError) as error:
+        raise YoloError(f"{path}: it is damaged or another run's; {way}") from error

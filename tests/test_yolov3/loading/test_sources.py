@@ -47,12 +47,8 @@ def load(tmp_path, small_cfg_file):
 def test_each_header_aligns_the_floats_and_chooses_the_fit(load, header, letterbox, fill):
     model = load(header + np.arange(FLOATS, dtype="<f4").tobytes())
     first = model.network.blocks[0]
-    assert [first.norm.bias[0], first.norm.weight[0], first.norm.running_mean[0], first.norm.running_var[0]] == [
-        0,
-        8,
-        16,
-        24,
-    ]
+    norm = first.norm
+    assert [norm.bias[0], norm.weight[0], norm.running_mean[0], norm.running_var[0]] == [0, 8, 16, 24]
     assert first.conv.weight.flatten()[:2].tolist() == [32, 33]
     assert (model.fit.letterbox, model.fit.fill, model.seen) == (letterbox, fill, 7)
 
@@ -103,6 +99,12 @@ def test_darknet_files_replace_others_only_by_force(small, tmp_path, suffix):
 def test_bad_weights_are_refused_with_their_cause(load, content, message):
     with pytest.raises(YoloError, match=message):
         load(content)
+
+
+def test_a_variance_that_rounded_to_under_zero_is_zero(load):
+    floats = np.full(FLOATS, 0.5, "<f4")
+    floats[24:26] = -7e-44, -1e-9
+    assert load(HEADER + floats.tobytes()).network.blocks[0].norm.running_var[:3].tolist() == [0, 0, 0.5]
 
 
 @given(
@@ -158,12 +160,17 @@ def test_loading_a_pth_never_runs_its_code(small_cfg_file, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("name", ["weights.h5", "model.h5"])
-def test_an_h5_from_real_keras_gives_kerass_outputs(name):
-    model, expected = (
-        load_model(FIXTURES / "keras/net.cfg", FIXTURES / "keras" / name),
-        np.load(FIXTURES / "keras/outputs.npz"),
-    )
+@pytest.mark.parametrize(
+    ("cfg", "weights", "outputs"),
+    [
+        ("net.cfg", "weights.h5", "outputs.npz"),
+        ("net.cfg", "model.h5", "outputs.npz"),
+        ("depthwise.cfg", "depthwise.h5", "depthwise.npz"),
+    ],
+)
+def test_an_h5_from_real_keras_gives_kerass_outputs(cfg, weights, outputs):
+    model = load_model(FIXTURES / "keras" / cfg, FIXTURES / "keras" / weights)
+    expected = np.load(FIXTURES / "keras" / outputs)
     for index, features in enumerate(model.maps(torch.from_numpy(expected["images"]))):
         np.testing.assert_allclose(features, expected[f"head_{index}"], atol=1e-4)
 
@@ -177,7 +184,7 @@ def site(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("YOLO_WEIGHTS_URL", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path / "cache")
+        monkeypatch.setattr(official, "cache_folder", lambda: tmp_path / "cache")
         yield folder
         server.shutdown()
 

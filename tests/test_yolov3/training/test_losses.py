@@ -1,12 +1,15 @@
 """Each loss against values worked out by hand, on one head with a 2 x 2 grid of 32-pixel cells."""
 
+from dataclasses import replace
 from math import log
 
 import pytest
 import torch
 
 from yolov3.cfg.layers import Yolo
-from yolov3.training import losses
+from yolov3.training.step import losses
+from yolov3.training.step.figures import head_figures
+from yolov3.training.step.targets import make_targets
 
 LN2 = log(2)
 HEAD = Yolo((0,), 14, (32, 32), 2, ((4.0, 4.0), (20.0, 20.0), (90.0, 90.0)), (0, 1), 1.0, False, 0.7)
@@ -16,8 +19,10 @@ TRUTH = torch.tensor([[0.0, 1, 2, 33, 22, 63]])
 
 def figures(name, maps=None, truths=TRUTH):
     maps = torch.zeros(1, 2, 2, 14) if maps is None else maps
-    loss, found = losses.compute_loss(name, [HEAD], [maps], truths)
-    return loss, {key.removeprefix("head0/"): value.item() for key, value in found.items()}
+    loss = losses.Loss(name, [HEAD])
+    targets = make_targets(name, [HEAD], (64, 64), 1, truths)
+    found = head_figures(loss, [maps], targets)
+    return loss([maps], targets), {key.removeprefix("head0/"): value for key, value in found.items()}
 
 
 def test_darknet_loss():
@@ -98,6 +103,26 @@ def test_a_batch_with_no_objects_trains_as_background(name):
 
 
 @pytest.mark.parametrize("name", losses.LOSSES)
-def test_no_loss_reads_from_the_device(name):
-    """A meta tensor has no values, so any wait for one would raise."""
-    assert losses.compute_loss(name, [HEAD], [torch.zeros(1, 2, 2, 14, device="meta")], TRUTH)[0].is_meta
+def test_all_heads_at_once_are_each_head_alone(name):
+    fine = replace(HEAD, channels=7, stride=(16, 8), mask=(1,), ignore_thresh=0.2)
+    generator = torch.Generator().manual_seed(0)
+    maps = [torch.randn(3, *shape, generator=generator) for shape in [(2, 2, 14), (4, 8, 7)]]
+    corners = 40 * torch.rand(30, 2, generator=generator)
+    sizes = 2 + 22 * torch.rand(30, 2, generator=generator)
+    truths = torch.column_stack([torch.arange(30) % 2 * 2, torch.arange(30) % 3 % 2, corners, corners + sizes])
+
+    def judged(heads, maps):
+        loss = losses.Loss(name, heads)
+        targets = make_targets(name, heads, (64, 64), 3, truths)
+        return loss(maps, targets).item(), list(head_figures(loss, maps, targets).values())
+
+    coarse_alone = judged([HEAD], maps[:1])
+    fine_alone = judged([fine], maps[1:])
+    total, by_head = judged([HEAD, fine], maps)
+    assert total == pytest.approx(coarse_alone[0] + fine_alone[0], rel=1e-5)
+    assert by_head == pytest.approx(coarse_alone[1] + fine_alone[1], rel=1e-4)
+
+
+def test_a_centre_near_a_border_trains_the_next_cell_too():
+    near = torch.tensor([[0.0, 1, 20, 38, 40, 58]])  # centred 2 px left of the border, in row 1
+    assert make_targets("iou", [HEAD], (64, 64), 1, near).slots.tolist() == [2 * 2 + 1, 3 * 2 + 1]

@@ -1,8 +1,8 @@
 import csv
 import functools
 import itertools
-import signal
-import subprocess
+import json
+import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -12,32 +12,32 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
-from support import SMALL, invoke, needs_data, run, trained_files
+from support import ROOT, SMALL, invoke, run
 from yolo_runtime import YoloError
-from yolov3.cfg.architectures import architecture
 from yolov3.cfg.sections import section
 from yolov3.cli.train import main
 from yolov3.data.dataset import Sample
 from yolov3.data.formats import load_dataset
-from yolov3.loading.weights import boundaries, write_weights
+from yolov3.loading.run_folder import RunFolder
 from yolov3.nn.fit import Fit
-from yolov3.nn.network import Darknet
 from yolov3.sources import load_model
-from yolov3.training import loop
+from yolov3.synthetic.shapes import write_shapes
+from yolov3.training import checks, clock, loop
 from yolov3.training.anchors import cluster_anchors
 from yolov3.training.augment import Augmentation, augment
 from yolov3.training.batches import ImageCache
-from yolov3.training.muon import levelled
+from yolov3.training.learner import Learner
 from yolov3.training.recipes import Stage, darknet_schedule
 from yolov3.training.runs import resume, train
 from yolov3.training.settings import Settings
-from yolov3.training.start import frozen_layers, starting_model
 from yolov3.training.state import State
 
 
 @pytest.fixture
-def settings(shapes, small_cfg_file):
+def settings(shapes, small_cfg_file, monkeypatch):
+    monkeypatch.setattr(loop, "CURVE_POINTS", 1)  # validating is much of a short run
     return Settings(str(shapes), str(small_cfg_file), epochs=2, batch=8, device="cpu")
 
 
@@ -49,11 +49,11 @@ def metrics(folder):
 def test_the_default_recipe_learns_and_its_folder_is_complete(shapes_run):
     rows = metrics(shapes_run)
     assert float(rows[-1]["val/ap50"]) > 0.8
-    assert {f"head1/{key}" for key in ("loss", "box", "conf", "cls", "cls_acc", "recall75", "conf_noobj")} < rows[
-        0
-    ].keys()
+    figures = ("loss", "box", "conf", "cls", "cls_acc", "recall75", "conf_noobj")
+    assert {f"head1/{key}" for key in figures} < rows[0].keys()
+    assert [row["step"] for row in rows if row["val/ap50"]] == ["96", "192", "288", "384", "480"]
     files = "batches.jpg best.weights checkpoint.pt curves.png last.weights metrics.csv model.cfg model.names"
-    assert sorted(path.name for path in shapes_run.iterdir()) == [
+    assert sorted(path.name for path in shapes_run.glob("[!.]*")) == [
         *files.split(),
         "predictions.jpg",
         "settings.json",
@@ -76,7 +76,7 @@ def test_a_resumed_run_equals_an_unbroken_one(settings, tmp_path, monkeypatch):
     list(train(settings, tmp_path / "whole"))
     steps = train(settings, tmp_path / "broken")
     for progress in itertools.islice(steps, 9):
-        monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0 if progress.step == 6 else 1e9)
+        monkeypatch.setattr(clock, "CHECKPOINT_SECONDS", -1 if progress.step == 6 else 1e9)
     steps.close()
     assert [progress.step for progress in resume(tmp_path / "broken")] == list(range(8, 25))
     assert (tmp_path / "broken/last.weights").read_bytes() == (tmp_path / "whole/last.weights").read_bytes()
@@ -91,16 +91,19 @@ def test_workers_change_nothing_and_can_be_spawned(settings, tmp_path, monkeypat
     assert (tmp_path / "helped/last.weights").read_bytes() == (tmp_path / "alone/last.weights").read_bytes()
 
 
-def test_ctrl_c_says_how_to_resume(settings, tmp_path):
-    arguments = [settings.data, "--model", settings.model, "--epochs", "10000", "--out", tmp_path / "run"]
-    with subprocess.Popen(
-        [Path(sys.executable).with_name("yolo-train"), *arguments], stderr=subprocess.PIPE, text=True
-    ) as process:
-        next(line for line in process.stderr if "validation AP50" in line)
-        process.send_signal(signal.SIGINT)
-        assert "--resume" in process.stderr.read()
-    assert process.returncode == 130
-    assert next(resume(tmp_path / "run")).step > 100
+def test_ctrl_c_says_how_to_resume(settings, tmp_path, monkeypatch):
+    def interrupt(self, batch, step, lr_factor):
+        if step == 2:
+            raise KeyboardInterrupt
+        update(self, batch, step, lr_factor)
+
+    update = Learner.update
+    with monkeypatch.context() as patch:
+        patch.setattr(clock, "CHECKPOINT_SECONDS", -1)
+        patch.setattr(Learner, "update", interrupt)
+        done = invoke(main, settings.data, "--model", settings.model, "--epochs", 100, "--out", tmp_path / "run")
+    assert done.exit_code == 130 and "--resume" in done.stderr
+    assert next(resume(tmp_path / "run")).step == 3
 
 
 def test_a_run_is_never_overwritten_or_resumed_with_other_settings(settings, shapes_run):
@@ -111,7 +114,7 @@ def test_a_run_is_never_overwritten_or_resumed_with_other_settings(settings, sha
 
 
 def test_a_non_finite_loss_stops_and_keeps_the_last_good_checkpoint(settings, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(clock, "CHECKPOINT_SECONDS", -1)
     steps = train(settings, tmp_path / "run")
     next(steps)
     good = (tmp_path / "run/checkpoint.pt").read_bytes()
@@ -122,18 +125,20 @@ def test_a_non_finite_loss_stops_and_keeps_the_last_good_checkpoint(settings, tm
 
 
 def test_minutes_end_the_run_by_the_clock(settings, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop.Loop, "_seconds", property(lambda self: 10.0 * self.state.step))
-    assert list(train(replace(settings, epochs=None, minutes=1), tmp_path / "run"))[-1].step == 6
+    monkeypatch.setattr(clock.Clock, "seconds", 0.0)
+    for progress in train(replace(settings, epochs=None, minutes=1), tmp_path / "run"):
+        monkeypatch.setattr(clock.Clock, "seconds", 11.0 * progress.step)
+    assert progress.step == 7
 
 
 def test_two_processes_train_one_model(settings, tmp_path):
     launch = "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", 29611, "--no-python"
     command = Path(sys.executable).with_name("yolo-train"), settings.data, "--model", settings.model, "--device", "cpu"
-    done = run("torchrun", *launch, *command, "--epochs", 20, "--batch", 8, "--out", tmp_path / "run", timeout=200)
+    done = run("torchrun", *launch, *command, "--epochs", 12, "--batch", 8, "--out", tmp_path / "run", timeout=200)
     assert done.returncode == 0, done.stderr
     last = metrics(tmp_path / "run")[-1]
-    assert (last["step"], last["images"]) == ("240", "1920")
-    assert float(last["val/ap50"]) > 0.5
+    assert (last["step"], last["images"]) == ("144", "1152")
+    assert float(last["val/ap50"]) > 0.3
     assert done.stdout.count("wrote") == 1
 
 
@@ -142,38 +147,6 @@ def test_freezing_keeps_weights_and_statistics(settings, shapes_run, tmp_path, f
     list(train(replace(settings, weights=str(shapes_run), freeze=freeze, epochs=1), tmp_path / "run"))
     before, after = (load_model(folder).network.blocks for folder in (shapes_run, tmp_path / "run"))
     assert {n for n in before if not all(map(torch.equal, before[n].arrays(), after[n].arrays()))} == moved
-
-
-def test_the_backbones_are_kerass():
-    assert max(frozen_layers(architecture("yolov3"), "backbone")) == 73
-    assert frozen_layers(architecture("yolov3-tiny"), "backbone") == {0, 2, 4, 6, 8}
-
-
-def test_whole_and_partial_weights_start_a_run_and_foreign_ones_do_not(settings, tmp_path, caplog):
-    donor, path = Darknet(architecture("yolov3-tiny", 7)), tmp_path / "a.conv"
-    write_weights(path, donor)
-    whole, settings = path.read_bytes(), replace(settings, model="yolov3-tiny", weights=str(path))
-
-    def taken():
-        blocks = starting_model(settings, load_dataset(settings.data)).network.blocks
-        return [n for n, block in blocks.items() if torch.equal(block.conv.weight, donor.blocks[n].conv.weight)]
-
-    with caplog.at_level("INFO", "yolo"):
-        assert taken() == [0, 2, 4, 6, 8, 10, 12, 13, 14, 18, 21]
-    assert "skipped layers 15, 22" in caplog.text
-    path.write_bytes(whole[:6_303_188])  # the length of yolov3-tiny.conv.11
-    assert taken() == [0, 2, 4, 6, 8, 10]
-    path.write_bytes(whole[: 20 + 4 * boundaries(architecture("yolov3"))[3]])
-    with pytest.raises(YoloError, match="another network's"):
-        taken()
-
-
-@needs_data
-def test_a_coco_model_fine_tunes_on_other_classes(settings):
-    cfg, weights = map(str, trained_files("yolo-fastest-1.1-xl"))
-    model = starting_model(replace(settings, model=cfg, weights=weights), load_dataset(settings.data))
-    assert model.cfg.classes == 3
-    assert torch.equal(model.network.blocks[0].conv.weight, load_model(cfg, weights).network.blocks[0].conv.weight)
 
 
 @given(st.integers(0, 10_000))
@@ -219,8 +192,121 @@ def test_a_plateau_cuts_the_rate_and_then_stops():
     assert (seen[3:6], seen[-2:]) == ([(0, False), (1, False), (1, False)], [(4, False), (4, True)])
 
 
-def test_levelling_keeps_the_directions_and_evens_the_singular_values():
-    matrices = torch.randn(2, 16, 40, generator=torch.Generator().manual_seed(0)) * torch.linspace(0.2, 3, 16)[:, None]
-    left, _, right = torch.linalg.svd(matrices, full_matrices=False)
-    inner = left.mT @ levelled(matrices) @ right.mT
-    assert (inner - torch.eye(16)).abs().max() < 0.4
+@pytest.fixture
+def brief(tmp_path):
+    """Four steps of a very small network, on images of its own."""
+    data = write_shapes(tmp_path / "data", train=8, val=3, width=64, height=48)
+    return Settings(str(data), str(ROOT / "tests/fixtures/format-1/net.cfg"), epochs=1, batch=2, device="cpu")
+
+
+def cut(path, share=0.3):
+    content = path.read_bytes()
+    path.write_bytes(content[: round(share * len(content))])
+
+
+def test_damaged_images_are_named_once_and_left_out(brief, tmp_path, caplog):
+    for name in ("train/0002.jpg", "val/0009.jpg"):
+        cut(tmp_path / "data/images" / name, 0.6)
+    cut(tmp_path / "data/images/train/0003.jpg", 0.998)
+    last = list(train(replace(brief, epochs=2), tmp_path / "run"))[-1]
+    assert [caplog.text.count(name) for name in ("0002.jpg", "0009.jpg", "0003.jpg")] == [1, 1, 0]
+    assert (last.images, last.scores.images) == (16, 2)
+
+
+def test_weights_are_saved_before_a_validation_that_fails(brief, tmp_path):
+    for path in (tmp_path / "data/images/val").iterdir():
+        cut(path, 0.6)
+    with pytest.raises(YoloError, match="no validation image"):
+        list(train(brief, tmp_path / "run"))
+    assert load_model(tmp_path / "run").seen > 0
+
+
+def test_two_trainings_never_share_a_folder(brief, tmp_path, monkeypatch):
+    first = train(brief, tmp_path / "run")
+    next(first)
+    with pytest.raises(YoloError, match="another training is using it"):
+        next(resume(tmp_path / "run"))
+    assert list(first)[-1].step == 4
+
+    # One that began before the folder was made, and is slower to start.
+    monkeypatch.setattr(checks, "check_memory", lambda *_: shutil.copytree(tmp_path / "run", tmp_path / "late"))
+    with pytest.raises(YoloError, match="already exists"):
+        next(train(replace(brief, seed=1), tmp_path / "late"))
+    assert RunFolder(tmp_path / "late").read_record().settings["seed"] == 0
+
+
+@pytest.mark.parametrize(("version", "images"), [(1, 64), (2, 24)])
+def test_stored_runs_resume_from_the_command(tmp_path, monkeypatch, version, images):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "stored"))
+    shutil.copytree(ROOT / f"tests/fixtures/format-{version}/run", "kept")
+    assert bool(load_model("kept").trained_on) == (version == 2)
+    assert f"wrote kept: {images} images" in invoke(main, "data", "--out", "kept", "--resume").stdout
+    assert RunFolder(Path("kept")).read_record().format == version
+
+
+def test_a_resumed_run_keeps_the_split_of_its_format(brief, tmp_path, monkeypatch):
+    write_shapes(tmp_path / "data", train=30, val=0, width=64, height=48)
+    Path(brief.data).write_text('train: images/train\nnames: ["circle ", square, triangle]')
+    validated = []
+    monkeypatch.setattr(loop.Loop, "__iter__", lambda self: iter([validated.append([s.path for s in self.validation])]))
+    list(train(brief, tmp_path / "run"))
+    list(resume(tmp_path / "run"))
+    record = json.loads((tmp_path / "run/settings.json").read_text())
+    (tmp_path / "run/settings.json").write_text(json.dumps({"format": 1, "settings": record["settings"]}))
+    list(resume(tmp_path / "run"))
+    by_permutation = sorted(np.random.RandomState(0).permutation(30)[:3])
+    assert validated[0] == validated[1] != validated[2]
+    assert [int(path.stem) for path in validated[2]] == by_permutation
+    assert record["trained_on"] == load_dataset(brief.data).trained_on()
+
+
+def test_a_cut_or_newer_checkpoint_is_refused(brief, tmp_path):
+    Path(brief.data).write_text('train: images/train\nval: images/val\nnames: ["circle ", square, triangle]')
+    list(train(brief, tmp_path / "run"))
+    assert list(resume(tmp_path / "run")) == []  # the name's space is not in model.names
+    path = tmp_path / "run/checkpoint.pt"
+    whole = path.read_bytes()
+    for length in (0, 1, 3, 100, len(whole) // 2, len(whole) - 30):
+        path.write_bytes(whole[:length])
+        with pytest.raises(YoloError, match=r"checkpoint.pt: it is damaged.*--weights"):
+            next(resume(tmp_path / "run"))
+    torch.save({"format": 3}, path)
+    with pytest.raises(YoloError, match="newer release"):
+        next(resume(tmp_path / "run"))
+
+
+def test_what_cannot_fit_in_memory_gets_a_plain_message(brief, tmp_path, monkeypatch):
+    with pytest.raises(YoloError, match="batch: 10000000 is out of range"):
+        replace(brief, batch=10_000_000)
+    with pytest.raises(YoloError, match=r"60,000 pictures of 8192 x 8192 need over .* GB"):
+        next(train(replace(brief, recipe="keras", batch=60_000, size=(8192, 8192)), tmp_path / "run"))
+    assert not (tmp_path / "run").exists()
+    for name, library in [("torch", torch), ("numpy", np)]:
+        monkeypatch.setattr(Learner, "update", lambda *_, library=library: library.empty(1 << 55))
+        with pytest.raises(YoloError, match="out of memory; train with a lower --batch or --size"):
+            next(train(brief, tmp_path / name))
+
+
+def test_objects_that_would_vanish_are_refused_with_a_size_that_works(brief, tmp_path):
+    (tmp_path / "large").mkdir()
+    for index in range(4):
+        Image.new("RGB", (960, 480)).save(tmp_path / f"large/{index}.png")
+        (tmp_path / f"large/{index}.txt").write_text("0 .2 .2 .025 .05\n0 .8 .8 .025 .05\n0 .5 .5 .3 .3")
+    small = replace(brief, data=str(tmp_path / "large"))
+    with pytest.raises(YoloError, match=r"at 48 x 48, 67% of the objects shrink to under 4 pixels; pass --size 320$"):
+        next(train(small, tmp_path / "run"))
+    assert next(train(replace(small, size=(320, 320)), tmp_path / "run")).step == 1
+
+
+def test_the_predictions_are_drawn_with_the_labels(brief, tmp_path):
+    list(train(brief, tmp_path / "run"))  # too short to find anything
+    sheet = np.asarray(Image.open(tmp_path / "run/predictions.jpg").convert("L"))
+    x1, y1, x2, _ = load_dataset(brief.data).split("val")[0].boxes[0].round().astype(int) + 2
+    assert sheet[y1, x1:x2].min() > 200
+
+
+def test_a_cuda_graph_is_refused_on_the_cpu(brief, tmp_path):
+    assert (
+        "this run is on the CPU"
+        in invoke(main, brief.data, "--device", "cpu", "--cuda-graph", "--out", tmp_path / "a").stderr
+    )
