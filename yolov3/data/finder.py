@@ -32,6 +32,7 @@ class Finder:
         self.image_tree = Tree(normal(images)) if images else self.tree
         self.notes = Notes()
         self._listed_in: dict[Path, tuple[str, bool]] = {}  # each image's folder as given, and whether it lay there
+        self._listed_as: dict[Path, str] = {}
         self._folders = functools.cache(self._existing_folders)
         self._clues = functools.cache(self._clues_from)
 
@@ -47,8 +48,13 @@ class Finder:
         return self.image_tree.has_image_named(file.stem)
 
     def existing(self, listed: str, source: Path) -> Path | None:
-        """The list, names file or folder that `source` names."""
-        return next((path for path, _ in self._readings(Path(portable(listed)), source) if os.path.exists(path)), None)
+        """The list, names file or folder that `source` names. A guess never lands on one that another path named."""
+        for path, exact in self._readings(Path(portable(listed)), source):
+            if os.path.exists(path):
+                earlier = self._listed_as.setdefault(path, listed)
+                if exact or earlier == listed:
+                    return path
+        return None
 
     def image(self, listed: str, source: Path, place: str) -> Path:
         """The image that the file `source` lists."""

@@ -142,7 +142,7 @@ def _yolo(finder: Finder, twins: Sequence[Path], others: Sequence[Path], lists: 
     named = {file: split for file, split in finder.principal(lists).items() if split and not keras.has_boxes(file)}
     if "train" in named.values():
         return Labels(partial(darknet.read_lists, finder, named), files, images)
-    return Labels(partial(darknet.read_folder, finder, files), files, images)
+    return Labels(partial(darknet.read_folder, finder, files), [*files, *named], images)
 
 
 def _is_image_list(file: Path) -> bool:

@@ -1,6 +1,7 @@
 """Pascal VOC: one XML file per image, with the splits under ImageSets/Main."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -70,7 +71,7 @@ def _read_annotation(path: Path) -> Annotation | None:
     objects = []
     for count, item in enumerate(root.findall("object"), 1):
         place = f"{path}: object {count}"
-        name = item.findtext("name", "").strip()
+        name = unicodedata.normalize("NFC", item.findtext("name", "").strip())
         bounds = item.find("bndbox")
         if not name or bounds is None:
             raise YoloError(f"{place}: it needs a <name> and a <bndbox>; add what it lacks")

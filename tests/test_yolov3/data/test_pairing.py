@@ -110,6 +110,12 @@ REMARKED = {
         "1 split left out.*: valid",
         2,
     ),
+    "a missing split that ends as another does": (
+        labelled("images/2") | {"data.yaml": "train: [/old/a/images, .]\nval: /old/b/images\nnames: [nut]"},
+        "1 split left out.*: /old/b/images",
+        2,
+    ),
+    "a list with no train.txt": ({"val.txt": "1.jpg"}, "1 file of labels not read: val.txt", 1),
     "an old copy of the labels": ({"1.xml": voc(), "old/1.xml": voc()}, "1 file not read, .*: old/1.xml", 1),
     "YOLO labels among VOC's": ({"2.jpg": None, "2.xml": voc()}, "1 image left out, .*Pascal VOC.*: 1.jpg", 1),
 }

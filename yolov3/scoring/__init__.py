@@ -1,0 +1,115 @@
+"""How well detections agree with labelled images: COCO's average precision, and the threshold with the best F1."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from yolo_runtime.detections import MAX_DETECTIONS, Detections
+from yolo_runtime.errors import YoloError
+from yolov3.data.classes import match_names
+from yolov3.data.dataset import Dataset, Sample
+from yolov3.loading.names import numbered_names
+from yolov3.scoring.average_precision import HEADROOM, RECALLS, averages, per_class_cap, precision_curves
+from yolov3.scoring.matching import count_outcomes, match
+
+__all__ = ["EVAL_CONF", "RECALLS", "ClassScore", "Scores", "detection_cap", "match_classes", "score"]
+
+log = logging.getLogger("yolo")
+EVAL_CONF = 0.005
+
+
+@dataclass(frozen=True)
+class ClassScore:
+    name: str
+    boxes: int
+    ap: float
+    ap50: float
+    ap75: float
+    precision: NDArray[np.float64]  # at IoU 0.5, for each of RECALLS
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Fractions of 1. Classes with no labelled box are left out, as in COCO."""
+
+    images: int
+    ap: float
+    ap50: float
+    ap75: float
+    best_f1: float  # the mean over classes at IoU 0.5
+    best_conf: float  # the threshold that gives it
+    classes: list[ClassScore]
+
+
+def score(
+    samples: Sequence[Sample],
+    found: Iterable[Detections],
+    names: Sequence[str],
+    class_map: Sequence[int] | None = None,
+    *,
+    conf: float = EVAL_CONF,
+) -> Scores:
+    """`names` are the dataset's, and `class_map` gives its class id for each of the model's, or -1.
+
+    `conf` is the threshold that the detections were made at. Nothing is known of lower ones.
+    """
+    found = [one if class_map is None else in_dataset_classes(one, names, class_map) for one in found]
+    thresholds = thresholds_from(conf)
+    counts = count_outcomes([match(*pair) for pair in zip(samples, found, strict=True)], len(names), thresholds)
+    present = np.flatnonzero(counts.labels).tolist()
+    if not present:
+        folder = samples[0].path.parent
+        raise YoloError(f"{folder}: no image of this split has a box, so it cannot be scored; label some")
+    precision = precision_curves(samples, found, len(names), per_class_cap(samples))
+    classes = [
+        ClassScore(names[n], int(counts.labels[n]), *averages(precision[..., n]), precision[0, :, n]) for n in present
+    ]
+    f1 = counts.mean(counts.f1)
+    best = np.flatnonzero(f1 >= f1.max() - 1e-9)
+    best_conf = float(thresholds[best[len(best) // 2]])  # the middle of a plateau is the safest
+    return Scores(len(samples), *averages(precision[..., present]), float(f1.max()), best_conf, classes)
+
+
+def thresholds_from(conf: float) -> NDArray[np.float64]:
+    """The hundredths that detections made at `conf` can speak for."""
+    hundredths = np.arange(1, 100) / 100
+    return hundredths[hundredths >= conf] if conf <= hundredths[-1] else np.array([conf])
+
+
+def detection_cap(samples: Sequence[Sample]) -> int:
+    """How many detections an image needs: the usual cap, unless the fullest image would crowd it."""
+    return max(MAX_DETECTIONS, HEADROOM * max((len(sample.boxes) for sample in samples), default=0))
+
+
+def in_dataset_classes(found: Detections, names: Sequence[str], class_map: Sequence[int]) -> Detections:
+    """Without the classes that the dataset does not label."""
+    class_ids = np.array(class_map, np.int64)[found.class_ids]
+    return replace(found, class_ids=class_ids, class_names=names)[class_ids >= 0]
+
+
+def match_classes(model_names: Sequence[str], dataset: Dataset) -> tuple[Sequence[str], list[int]]:
+    """The dataset's names, and its class id for each of the model's: by name, or by id where either has none."""
+    if _are_numbers(model_names) or _are_numbers(dataset.names):
+        if dataset.classes > len(model_names) or 0 < len(dataset.names) < len(model_names):
+            raise YoloError(
+                f"{dataset.origin}: it has {dataset.classes} classes and the model {len(model_names)}, with no names "
+                "to match them by; give both names (--names)"
+            )
+        log.info("classes: matched by id, as the model or the dataset has no names")
+        return model_names if _are_numbers(dataset.names) else dataset.names, list(range(len(model_names)))
+    class_map = match_names(model_names, dataset.names)
+    if max(class_map) < 0:
+        raise YoloError(
+            f"{dataset.origin}: none of its classes ({', '.join(dataset.names[:5])}) is one of the model's "
+            f"({', '.join(model_names[:5])}); check the model and the names"
+        )
+    if lacking := [name for class_id, name in enumerate(dataset.names) if class_id not in class_map]:
+        log.warning("classes: the model lacks %d of the dataset's, which score 0: %s", len(lacking), ", ".join(lacking))
+    return dataset.names, class_map
+
+
+def _are_numbers(names: Sequence[str]) -> bool:
+    return tuple(names) == numbered_names(len(names))
