@@ -1,4 +1,5 @@
 import os
+import re
 from dataclasses import replace
 
 import pytest
@@ -51,7 +52,7 @@ def exported(once, small):
 
     def export(**options):
         options = {"target": "cpu"} | options
-        name = "-".join(["small", *map(str, options.values())]) + ".onnx"
+        name = re.sub(r"\W+", "-", f"small {sorted(options.items())}") + ".onnx"
         return once(name, lambda path: export_onnx(small, path, ExportOptions(**options)))
 
     return export

@@ -1,8 +1,13 @@
 """What the tests share: small networks, outside data, and references that use none of the product's arithmetic."""
 
+import functools
 import os
+import shutil
 import subprocess
 import sys
+import threading
+from contextlib import contextmanager
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +18,7 @@ from yolov3.cfg import parse_cfg
 from yolov3.synthetic.shapes import draw_shapes
 
 ROOT = Path(__file__).parents[1]
+WEB = ROOT / "examples/web"
 DATA = Path(os.environ.get("YOLO_TEST_DATA", ROOT.parent / "shared" / "data"))
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the outside models and images are not here")
 REAL_GPU = not (problem("cuda") and problem("fused") and problem("tensorrt"))
@@ -105,6 +111,26 @@ def invoke(command, *arguments):
     from click.testing import CliRunner
 
     return CliRunner().invoke(command, list(map(str, arguments)), catch_exceptions=False)
+
+
+@contextmanager
+def browser_page(folder):
+    """Chromium at the folder's index.html, served on loopback, with every other host unreachable."""
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not (chromium and (WEB / "node_modules").is_dir()):
+        pytest.skip("needs chromium, and npm install in examples/web")
+    handler = functools.partial(SimpleHTTPRequestHandler, directory=folder)
+    offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server", "--disable-quic"]
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, sync_playwright() as playwright:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            page = playwright.chromium.launch(executable_path=chromium, args=offline).new_page()
+            page.goto(f"http://127.0.0.1:{server.server_port}")
+            yield page
+        finally:
+            server.shutdown()
 
 
 def overlap(a, b):

@@ -1,26 +1,19 @@
 """The examples and the README's snippets, run as written."""
 
-import functools
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
-import threading
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from support import ROOT, assert_same, frame
+from support import ROOT, WEB, assert_same, browser_page, frame
 from yolo_runtime import Detections, Detector
 from yolov3.sources import load_model, save_darknet
-
-WEB = ROOT / "examples/web"
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 
 
 @pytest.mark.parametrize("example", ["opencv_app.py", "bare_session.py"])
@@ -34,20 +27,11 @@ def test_python_examples_print_the_detectors_answer(shapes_onnx, tmp_path, examp
     assert printed.splitlines() == [f"{name} {score:.2f} {' '.join(map(str, box))}" for name, score, box in rows] != []
 
 
-@pytest.mark.skipif(
-    not (CHROMIUM and (WEB / "node_modules").is_dir()), reason="needs chromium, and npm install in examples/web"
-)
 def test_the_web_page_gives_pythons_answer(shapes_onnx, tmp_path):
-    from playwright.sync_api import sync_playwright
-
-    handler = functools.partial(SimpleHTTPRequestHandler, directory=WEB)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, sync_playwright() as playwright:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server", "--disable-quic"]
-        page = playwright.chromium.launch(executable_path=CHROMIUM, args=offline).new_page()
+    with browser_page(WEB) as page:
         for picture in (frame(3), frame(4, 900, 600)):  # both ways of resizing
             Image.fromarray(picture).save(tmp_path / "a.png")
-            page.goto(f"http://127.0.0.1:{server.server_port}")
+            page.reload()
             page.set_input_files("#model", shapes_onnx)
             page.set_input_files("#photo", tmp_path / "a.png")
             page.wait_for_function("/found|Failed/.test(document.getElementById('status').textContent)")
@@ -55,7 +39,6 @@ def test_the_web_page_gives_pythons_answer(shapes_onnx, tmp_path):
             assert rows, page.text_content("#status")
             arrays = (np.array([row[key] for row in rows]) for key in ("box", "score", "class_id"))
             assert_same(Detections(*arrays, []), Detector(shapes_onnx, "cpu")(picture))
-        server.shutdown()
 
 
 def test_the_readmes_snippets_and_the_manuals_python_run(shapes_run, shapes, tmp_path):

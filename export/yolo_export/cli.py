@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
-from yolo_export.options import ExportOptions
+from yolo_export.options import OPSET, ExportOptions
 from yolo_runtime.choices import FitName, Outputs, Precision, Provider, Target
 from yolo_runtime.detections import CONF, IOU, MAX_DETECTIONS
 from yolo_runtime.errors import YoloError
@@ -73,6 +73,8 @@ def main() -> None:
 @click.option("--conf", default=CONF, show_default=True, help="The file's default: keep scores above this.")
 @click.option("--iou", default=IOU, show_default=True, help="The file's default: the overlap at which NMS drops a box.")
 @click.option("--fixed-thresholds", is_flag=True, help="Make those two constants, so that images is the only input.")
+@click.option("--frame", type=parse_size, metavar="WxH", help="Fix every shape, for single frames of this size.")
+@click.option("--opset", default=OPSET, show_default=True, help="With --outputs plain, down to 13.")
 @refusing("export")
 def onnx(source: tuple[str, ...], output: Path, **given: Any) -> None:
     """Write an ONNX file, once it has been checked against PyTorch.

@@ -22,7 +22,9 @@ TRAINING_KEYS = ("batch_norm", "probability", "ignore_thresh", "all_anchors", "m
 
 
 def describe(model: Model, options: ExportOptions) -> ModelInfo:
-    target = options.target or ("cpu" if options.precision == "int8" or problem("cuda") else "cuda")
+    plain = options.outputs == "plain"
+    has_gpu = not (problem("fused") and problem("cuda"))
+    target = options.target or ("cuda" if has_gpu and options.precision != "int8" and not plain else "cpu")
     log.info("target: %s%s", target, "" if options.target else ", the best here; --target overrides it")
     cfg = model.cfg
     return ModelInfo(
@@ -39,6 +41,8 @@ def describe(model: Model, options: ExportOptions) -> ModelInfo:
         conf=options.conf,
         iou=options.iou,
         fixed_thresholds=options.fixed_thresholds and options.outputs == "detections",
+        frame=[cfg.width, cfg.height] if plain else list(options.frame) if options.frame else None,
+        opset=options.opset,
         channels=cfg.channels,
         stride=cfg.stride,
         fill=cfg.fill,

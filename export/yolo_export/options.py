@@ -6,7 +6,11 @@ from yolo_runtime.choices import Outputs, Precision, Target, check_choice
 from yolo_runtime.detections import CONF, IOU, MAX_DETECTIONS
 from yolo_runtime.detector import check_max_detections, check_thresholds
 from yolo_runtime.errors import YoloError
+from yolo_runtime.images import check_shape
 from yolo_runtime.support.files import StrPath
+
+OPSET = 18
+LEAST_OPSET = 13
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,8 @@ class ExportOptions:
     conf: float = CONF  # this and the next are stored as the file's defaults
     iou: float = IOU
     fixed_thresholds: bool = False  # make them constants, so that `images` is the only input
+    frame: tuple[int, int] | None = None  # fix every shape, for one frame at a time of this (width, height)
+    opset: int = OPSET  # lower for plain outputs only
 
     def __post_init__(self) -> None:
         if self.precision is not None:
@@ -38,5 +44,11 @@ class ExportOptions:
             raise YoloError(
                 "target: onnxruntime's CUDA provider has no int8 convolution; use fp16, or --target tensorrt"
             )
+        if self.frame:
+            check_shape((self.frame[1], self.frame[0], 3), "uint8")
+        if self.frame and self.outputs == "plain":
+            raise YoloError("frame: a plain file takes the network's own input, whose size is --size; drop --frame")
+        if not (LEAST_OPSET if self.outputs == "plain" else OPSET) <= self.opset <= OPSET:
+            raise YoloError(f"opset: use {OPSET} or, with --outputs plain, {LEAST_OPSET} to {OPSET}")
         if not 0 <= self.max_drop <= 100:
             raise YoloError(f"max-drop: {self.max_drop} is out of range; use 0 to 100 points of AP50")

@@ -11,24 +11,24 @@ import numpy as np
 import onnx
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 
 from yolo_export.graph.trace import head_names
 from yolo_runtime import Detections, Detector, YoloError
 from yolo_runtime.choices import Provider
 from yolo_runtime.detections import CONF, IOU
-from yolo_runtime.engines.gpu.cuda import cuda_provider
 from yolo_runtime.engines.onnx_file import read_model
 from yolo_runtime.engines.openvino import compile_options, import_openvino
 from yolo_runtime.engines.providers import require_provider
-from yolo_runtime.engines.sessions import CPU, ExecutionProvider, open_session
+from yolo_runtime.engines.sessions import CPU, cuda_provider, open_session
 from yolo_runtime.images import Pixels, as_pixels
 from yolo_runtime.metadata import ModelInfo, read_info
 from yolo_runtime.support.files import StrPath
 from yolov3.loading.weights import checksum
 from yolov3.nn.boxes import box_iou
 from yolov3.nn.fit import clip
-from yolov3.nn.model import Model
+from yolov3.nn.model import Model, as_batch
 from yolov3.synthetic.shapes import draw_shapes
 
 log = logging.getLogger("yolo")
@@ -38,7 +38,8 @@ LEAST_COMPARED = 20
 ROUNDING_ALLOWANCE = 8  # another order of summing may round this many times worse than PyTorch's
 WIDEST = 20  # a model that rounds worse than this many times the limits is too unstable to vouch for
 BARE_PROVIDERS = ("cpu", "cuda", "openvino")  # those that run a graph as it is, and return any of its values
-BareRun = Callable[[Pixels], list[NDArray[Any]]]
+DECODING = ("decoded", "plain")  # the outputs that are every box and score
+BareRun = Callable[[NDArray[Any]], list[NDArray[Any]]]
 
 
 class Limits(NamedTuple):
@@ -103,6 +104,9 @@ def verify(path: StrPath, model: Model, *, provider: Provider | None = None, fra
             f"{path}: int8 is judged by its loss of AP50, not box by box; use yolo_export.accuracy.verify_int8"
         )
     frames = list(frames) or list(check_frames(model))
+    if info.frame:
+        width, height = info.frame
+        frames = [np.asarray(Image.fromarray(as_pixels(frame)).resize((width, height))) for frame in frames]
     parity = _judge(path, info, provider, model, frames, LIMITS[info.precision])
     if parity.passed or info.precision != "fp32":
         return parity
@@ -148,8 +152,9 @@ def _judge(
         return parity
     run = _open_bare(path, info, _bare_provider(path, info, provider), model)
     for frame in map(as_pixels, frames):
-        outputs = [torch.from_numpy(array) for array in run(frame)]
-        boxes, scores = outputs if info.outputs == "decoded" else model.postprocess.decoded(outputs, *frame.shape[:2])
+        images = model.fit.to_network(as_batch(frame)) if info.outputs == "plain" else as_batch(frame)
+        outputs = [torch.from_numpy(array) for array in run(images.contiguous().numpy())]
+        boxes, scores = outputs if info.outputs in DECODING else model.postprocess.decoded(outputs, *frame.shape[:2])
         parity += _compare_every_box(boxes[0], scores[0], model, frame, limits)
     return parity
 
@@ -220,8 +225,8 @@ def _bare_provider(path: Path, info: ModelInfo, asked: Provider | None) -> Provi
 
 def _open_bare(path: Path, info: ModelInfo, provider: Provider, model: Model) -> BareRun:
     """A call that returns the file's decoded boxes and scores if it has them, and else its head maps."""
-    names = ["boxes", "scores"] if info.outputs == "decoded" else head_names(model.cfg)
-    taps = [] if info.outputs == "decoded" else [onnx.ValueInfoProto(name=name) for name in names]
+    names = ["boxes", "scores"] if info.outputs in DECODING else head_names(model.cfg)
+    taps = [] if info.outputs in DECODING else [onnx.ValueInfoProto(name=name) for name in names]
     # Protobuf merges what is appended to a message.
     content = read_model(path) + onnx.ModelProto(graph=onnx.GraphProto(output=taps)).SerializeToString()
     if provider == "openvino":
@@ -229,25 +234,19 @@ def _open_bare(path: Path, info: ModelInfo, provider: Provider, model: Model) ->
         compiled = core.compile_model(core.read_model(content), "CPU", compile_options())
         inputs = [port.any_name for port in compiled.inputs]
 
-        def run(frame: Pixels) -> list[NDArray[Any]]:
-            results = compiled(_feed(inputs, frame))
+        def run(images: NDArray[Any]) -> list[NDArray[Any]]:
+            results = compiled(_feed(inputs, images))
             return [results[name] for name in names]
 
         return run
-    session = open_session(content, [CPU if provider == "cpu" else _cuda(info)], name=path)
+    session = open_session(content, [CPU if provider == "cpu" else cuda_provider(info.precision)], name=path)
     inputs = [listed.name for listed in session.get_inputs()]
-    return lambda frame: list(session.run(names, _feed(inputs, frame)))
+    return lambda images: list(session.run(names, _feed(inputs, images)))
 
 
-def _cuda(info: ModelInfo) -> ExecutionProvider:
-    """The engine's own options, on a stream of onnxruntime's."""
-    name, options = cuda_provider(info, device=0, stream=0, capture=False)
-    return name, {key: value for key, value in options.items() if key != "user_compute_stream"}
-
-
-def _feed(inputs: Sequence[str], frame: Pixels) -> dict[str, Any]:
+def _feed(inputs: Sequence[str], images: NDArray[Any]) -> dict[str, Any]:
     """Only files with NMS take thresholds."""
-    values = {"images": frame[None].copy(), "conf": np.array(CONF, np.float32), "iou": np.array(IOU, np.float32)}
+    values = {"images": images, "conf": np.array(CONF, np.float32), "iou": np.array(IOU, np.float32)}
     return {name: values[name] for name in inputs}
 
 

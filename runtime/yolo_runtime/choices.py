@@ -7,7 +7,7 @@ from yolo_runtime.errors import YoloError
 Provider = Literal["cpu", "openvino", "cuda", "fused", "tensorrt"]
 Target = Literal["cpu", "cuda", "tensorrt"]
 Precision = Literal["fp32", "fp16", "int8"]
-Outputs = Literal["detections", "decoded", "raw"]
+Outputs = Literal["detections", "decoded", "raw", "plain"]
 FitName = Literal["letterbox", "stretch"]
 
 

@@ -178,7 +178,12 @@ class Detector:
         """Build now whatever frames of this size would wait for later: a compiled model, buffers or a CUDA graph."""
         engine = self._engine
         frame = self._accept(np.broadcast_to(np.uint8(128), (max(0, height), max(0, width), 3)))
-        engine.warm(Request([frame] * max(1, min(batch, engine.max_batch)), self._selection(None, None, (), False)))
+        engine.warm(
+            Request(
+                [frame] * max(1, min(batch, 1 if self.info.frame else engine.max_batch)),
+                self._selection(None, None, (), False),
+            )
+        )
 
     def frame_buffer(self, height: int, width: int) -> Pixels:
         """An array for a decoder to fill. On a GPU provider it is pinned, so the GPU reads it with no host copy."""

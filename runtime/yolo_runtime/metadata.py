@@ -42,6 +42,7 @@ class ModelInfo:
     iou: float = IOU
     fixed_thresholds: bool = False  # `conf` and `iou` are constants of the graph, not inputs
     frame: list[int] | None = None  # the only (width, height) that the graph takes, if it has fixed shapes
+    opset: int = 18
     channels: int = 3
     stride: int = 0
     fill: float = 0.5

@@ -81,7 +81,7 @@ def placement(path):
         with tempfile.TemporaryDirectory() as folder:
             options = cuda.fixed_shape_options(shape)
             options.optimized_model_filepath = f"{folder}/optimised.onnx"
-            open_session(path, [cuda.cuda_provider(read_info(path), 0, 64, capture=True)], options)
+            open_session(path, [cuda.cuda_provider(read_info(path).precision, 0, 64, capture=True)], options)
             nodes = onnx.load(options.optimized_model_filepath).graph.node
         graphs[str(shape)] = Counter(f"{node.domain}:{node.op_type}".lstrip(":") for node in nodes)
     return graphs

@@ -5,9 +5,12 @@ import json
 import pytest
 import torch
 
-from support import invoke
+from support import assert_same, frame, invoke
 from yolo_bench import timing
 from yolo_bench.cli import main
+from yolo_bench.contenders import build_contender
+from yolo_bench.peers.files import PeerFiles
+from yolo_bench.setup import Setup
 from yolo_runtime.engines import diagnosis
 
 
@@ -37,6 +40,14 @@ def test_seeded_int8_runs_beside_the_int8_peers(tmp_path):
     assert [row["name"] for row in case["rows"]] == ["yolov3-deploy", "onnxruntime int8", "OpenVINO NNCF int8"], case[
         "skipped"
     ]
+
+
+def test_the_captured_peers_arithmetic_gives_our_boxes(small_onnx, small, tmp_path):
+    """Off the GPU it runs the same fit and decoding, uncaptured."""
+    setup = PeerFiles(small_onnx, tmp_path).setup(Setup(small_onnx, "cpu", "fp32", 2), (64, 96))
+    frames = [frame(seed, 192, 128) for seed in range(2)]
+    for found, picture in zip(build_contender("PyTorch captured", setup)(frames, 0.25), frames, strict=True):
+        assert_same(found, small.detect(picture))
 
 
 def test_torch_compile_gets_the_network_as_one_graph(small):

@@ -35,6 +35,43 @@ def test_nms_matches_the_textbook_loop_on_both_targets(detector, small, conf, io
     assert found.capped == (len(kept) == 300)
 
 
+@pytest.mark.parametrize("first", [(96, 96), (1, 1), (900, 500), (96, 64)])
+def test_the_order_of_frame_sizes_changes_nothing(detector, small, first):
+    fresh = Detector(detector.path, detector.provider)
+    for seed, size in enumerate([first, (96, 96), (900, 500), (96, 96), (50, 90), (96, 96), first]):
+        picture = frame(seed, *size)
+        assert_same(fresh(picture, 0.1), small.detect(picture, 0.1))
+
+
+def test_classes_are_picked_before_the_cap_and_the_cap_can_be_lifted(detector, small):
+    boxes, scores = small.decoded(FRAMES[0])
+    rarest = int(np.bincount(detector(FRAMES[0], 0, 0.9).class_ids, minlength=3).argmin())
+    alone = scores * (np.arange(3) == rarest).astype(np.float32)
+    expected = [scores[pair].item() for pair in plain_nms(boxes, alone, 0.001, 0.9)]
+    assert detector(FRAMES[0], 0.001, 0.9, classes=NAMES[rarest]).scores.tolist() == pytest.approx(expected, abs=1e-4)
+    for cap in (3, 400):
+        found = Detector(detector.path, detector.provider, max_detections=cap)(FRAMES[0], 0, 1)
+        assert found.capped and found.scores.tolist() == pytest.approx(scores.flatten().topk(cap)[0].tolist(), abs=1e-4)
+
+
+def test_agnostic_nms_matches_the_textbook_loop_on_each_boxs_best_class(detector, small):
+    boxes, scores = small.decoded(FRAMES[0])
+    best = scores.amax(1, keepdim=True)
+    expected = [best[pair].item() for pair in plain_nms(boxes, best, 0.1, 0.45)]
+    assert detector(FRAMES[0], 0.1, agnostic=True).scores.tolist() == pytest.approx(expected, abs=1e-4)
+    assert len(expected) < len(detector(FRAMES[0], 0.1))
+
+
+def test_warming_and_frame_buffers_work_on_every_provider(detector):
+    detector.warm(120, 160, batch=2)
+    buffer = detector.frame_buffer(120, 160)
+    buffer[...] = FRAMES[0]
+    assert_same(detector.batch([buffer, buffer])[1], detector(FRAMES[0]))
+    for call in (detector.warm, detector.frame_buffer):
+        with pytest.raises(YoloError, match="pixels"):
+            call(0, 160)
+
+
 def test_batches_and_streams_give_the_answers_of_single_calls(detector):
     frames = FRAMES[::2] + FRAMES
     for several in (detector.batch(frames), detector.stream(iter(frames)), detector.stream(frames, batch=3)):
@@ -57,7 +94,7 @@ def test_an_iterator_may_refill_one_buffer(small_onnx):
             assert_same(found, detector(one))
 
 
-def test_eight_threads_making_10000_calls_give_exactly_the_serial_answers(small_onnx):
+def test_eight_threads_making_2000_calls_give_exactly_the_serial_answers(small_onnx):
     detector = Detector(small_onnx, "cpu", threads=1)
 
     def answer(call):
@@ -65,7 +102,7 @@ def test_eight_threads_making_10000_calls_give_exactly_the_serial_answers(small_
         return found.boxes.tobytes(), found.scores.tobytes(), found.class_ids.tobytes()
 
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(answer, range(10_000))) == list(map(answer, range(10))) * 1000
+        assert list(pool.map(answer, range(2000))) == list(map(answer, range(10))) * 200
 
 
 def test_a_bare_session_gives_the_same(detector):

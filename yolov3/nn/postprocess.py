@@ -24,6 +24,11 @@ class Postprocess(nn.Module):
         """Every box (batch, n, 4), unclipped in frame pixels, and its scores (batch, n, classes)."""
         return self._decode(all_rows(self.heads, maps), self._priors(maps), height, width)
 
+    def plain(self, maps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """As `decoded`, in network pixels."""
+        rows = all_rows(self.heads, maps)
+        return decode_boxes(self.heads[0], rows, self._priors(maps)[None]), decode_scores(self.heads[0], rows)
+
     def detections(self, maps: Sequence[Tensor], height: int, width: int, conf: Tensor, iou: Tensor) -> list[Tensor]:
         """`boxes`, `scores`, `class_ids` and `count`."""
         rows = all_rows(self.heads, maps)

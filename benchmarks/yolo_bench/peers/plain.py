@@ -13,14 +13,10 @@ from yolo_runtime.images import Pixels
 
 
 def onnxruntime(setup: Setup) -> Contender:
-    from yolo_runtime.engines.sessions import CPU, open_session, session_options
+    from yolo_runtime.engines.sessions import CPU, cuda_provider, open_session, session_options
 
-    tuned = {
-        "prefer_nhwc": int(setup.precision == "fp16"),
-        "use_tf32": int(setup.precision != "fp32"),
-        "fuse_conv_bias": 1,
-    }
-    provider = ("CUDAExecutionProvider", tuned) if setup.on_gpu else CPU
+    name, options = cuda_provider(setup.precision)
+    provider = (name, {**options, "fuse_conv_bias": 1, "cudnn_conv_algo_search": "EXHAUSTIVE"}) if setup.on_gpu else CPU
     path = setup.file("ort-int8" if setup.precision == "int8" else "plain")
     session = open_session(path, [provider], session_options(one_shape_flat_out=True))
     return _around(setup, lambda pixels: session.run(None, {"pixels": pixels}))

@@ -2,8 +2,10 @@
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes import common as passes
 
 from yolo_export.graph.editing import forget_the_trace, tidy, traced_shape
+from yolo_export.graph.opsets import set_opset
 from yolo_export.graph.trace import output_shapes
 from yolo_runtime.metadata import ModelInfo
 from yolov3.cfg import Cfg
@@ -23,7 +25,8 @@ def assemble(surroundings: ir.Graph, network: ir.Graph, cfg: Cfg, info: ModelInf
     heads = _move_into(graph, network, pixels=graph.outputs.pop(0))
     graph.inputs.clear()
     graph.inputs.append(images)
-    images.shape = ir.Shape(["batch", "height", "width", 3])
+    if not info.frame:
+        images.shape = ir.Shape(["batch", "height", "width", 3])
     for placeholder, head in zip(maps, heads, strict=True):
         placeholder.replace_all_uses_with(head)
         head.name = placeholder.name
@@ -37,10 +40,14 @@ def assemble(surroundings: ir.Graph, network: ir.Graph, cfg: Cfg, info: ModelInf
             graph.inputs.append(threshold)
     for output, (name, shape) in zip(graph.outputs, output_shapes(cfg, info).items(), strict=True):
         output.name = name
-        output.shape = ir.Shape(shape)
+        output.shape = output.shape if info.frame else ir.Shape(shape)
     graph.name = "yolo"
     model = tidy(graph)
-    forget_the_trace(model)
+    if info.outputs == "plain":
+        passes.IdentityEliminationPass()(model)
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+        set_opset(model, info.opset)
+    forget_the_trace(model, keep_channels=not info.frame)
     return model
 
 

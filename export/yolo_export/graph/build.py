@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from yolo_export.graph import resizing, rewrites
+from yolo_export.graph import opsets, resizing, rewrites
 from yolo_export.graph.assemble import assemble
 from yolo_export.graph.editing import tidy
 from yolo_export.graph.trace import trace_network, trace_surroundings
@@ -39,7 +39,12 @@ def build_graph(model: Model, info: ModelInfo) -> ir.Model:
 
 
 def tuned(network: ir.Graph, info: ModelInfo) -> ir.Graph:
-    for rewrite in NETWORK_REWRITES[info.target, info.precision]:
+    chosen = NETWORK_REWRITES[info.target, info.precision]
+    if info.outputs == "plain":  # for compilers that do their own tuning
+        chosen = (opsets.commonest_operators, *NETWORK_REWRITES["tensorrt", info.precision])
+    elif info.frame:  # for runtimes that cannot fold Winograd's transforms of the weights
+        chosen = tuple(rewrite for rewrite in chosen if rewrite is not use_winograd)
+    for rewrite in chosen:
         rewrite(network)
         tidy(network)
     return network
@@ -47,7 +52,7 @@ def tuned(network: ir.Graph, info: ModelInfo) -> ir.Graph:
 
 def surroundings(cfg: Cfg, info: ModelInfo) -> ir.Graph:
     graph = trace_surroundings(cfg, info)
-    for rewrite in FIT_REWRITES[info.target]:
+    for rewrite in () if info.frame else FIT_REWRITES[info.target]:
         rewrite(graph)
         tidy(graph)
     return graph

@@ -8,7 +8,6 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes import common as passes
 
-OPSET = 18
 IR_VERSION = 8
 _serial = itertools.count()
 
@@ -80,14 +79,17 @@ def tidy(graph: ir.Graph) -> ir.Model:
     return model
 
 
-def forget_the_trace(model: ir.Model) -> None:
+def forget_the_trace(model: ir.Model, *, keep_channels: bool = True) -> None:
     """Drop the traced shapes, which hold for one size only, and the notes, which hold this machine's source paths.
 
-    The channel counts that reach a convolution or a pool stay: onnxruntime needs them to pick its fast layouts.
+    The channel counts that reach a convolution or a pool stay: onnxruntime needs them to pick its fast layouts,
+    and can work them out only where all shapes are fixed.
     """
     passes.ClearMetadataAndDocStringPass()(model)
     maps = (inputs_of(node)[0] for node in nodes_of(model.graph, "Conv", "MaxPool"))
     kept = {value: (value.type, ir.Shape([None, value.shape[1], None, None])) for value in maps if value.shape}
+    if not keep_channels:
+        kept.clear()
     for node in model.graph.all_nodes():
         for value in (*inputs_of(node), *node.outputs):
             value.metadata_props.clear()  # the pass clears only those of graphs and nodes

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from yolo_export.graph.editing import OPSET, Ops, inputs_of, nodes_of, replace_value
+from yolo_export.graph.editing import Ops, inputs_of, nodes_of, replace_value
+from yolo_export.options import OPSET
 from yolo_runtime.metadata import GATHER_SETTING
 
 GATHER_FROM_RATIO = 12  # frame pixels per resized pixel, above which onnxruntime gathers faster than it casts them all

@@ -10,7 +10,8 @@ import torch
 from onnxscript import opset18
 from torch import Tensor, nn
 
-from yolo_export.graph.editing import OPSET, Ops, nodes_of, tidy
+from yolo_export.graph.editing import Ops, nodes_of, tidy
+from yolo_export.options import OPSET
 from yolo_export.quiet import muted
 from yolo_runtime.detections import CONF, IOU
 from yolo_runtime.metadata import DECODED_OUTPUTS, RESULTS, THRESHOLDS, ModelInfo
@@ -38,6 +39,8 @@ class _Surroundings(nn.Module):
         self.info = info
 
     def forward(self, images: Tensor, conf: Tensor, iou: Tensor, maps: list[Tensor]) -> list[Tensor]:
+        if self.info.outputs == "plain":
+            return [images.clone(), *self.post.plain(maps)]
         pixels = self.post.fit.to_network(images)
         _, height, width, _ = images.shape
         if self.info.outputs == "raw":
@@ -57,7 +60,7 @@ def output_shapes(cfg: Cfg, info: ModelInfo) -> dict[str, list[int | str]]:
     if info.outputs == "raw":
         return {f"head_{n}": ["batch", head.channels, f"rows_{n}", f"columns_{n}"] for n, head in enumerate(cfg.heads)}
     every: list[list[int | str]] = [["batch", "candidates", 4], ["batch", "candidates", cfg.classes]]
-    if info.outputs == "decoded":
+    if info.outputs in ("decoded", "plain"):
         return dict(zip(("boxes", "scores"), every, strict=True))
     n = info.max_detections
     shapes: list[list[int | str]] = [["batch", n, 4], ["batch", n], ["batch", n], ["batch"]]
@@ -83,15 +86,27 @@ def trace_network(model: Model) -> ir.Graph:
 
 
 def trace_surroundings(cfg: Cfg, info: ModelInfo) -> ir.Graph:
-    free = torch.export.Dim.AUTO
-    maps = [torch.zeros(2, *cfg.grid(head.stride), head.channels) for head in cfg.heads]
-    map_sizes = dict.fromkeys((0, 1, 2) if cfg.letterbox else (0,), free)
+    """With free sizes, unless the file is for one size of frame."""
+    if info.frame:
+        width, height = info.frame
+        plain = info.outputs == "plain"
+        images = torch.zeros(1, cfg.channels, height, width) if plain else torch.zeros(1, height, width, 3).byte()
+        rows, columns = info.place(height, width).input_size
+        at_size = cfg.with_size((columns, rows))
+        maps = [torch.zeros(1, *at_size.grid(head.stride), head.channels) for head in cfg.heads]
+        free_sizes = None
+    else:
+        images = torch.zeros(2, 301, 503, 3).byte()
+        maps = [torch.zeros(2, *cfg.grid(head.stride), head.channels) for head in cfg.heads]
+        free = torch.export.Dim.AUTO
+        map_sizes = dict.fromkeys((0, 1, 2) if cfg.letterbox else (0,), free)
+        free_sizes = dict.fromkeys((0, 1, 2), free), None, None, [map_sizes] * len(maps)
     return _trace(
         _Surroundings(cfg, info),
-        (torch.zeros(2, 301, 503, 3, dtype=torch.uint8), torch.tensor(CONF), torch.tensor(IOU), maps),
+        (images, torch.tensor(CONF), torch.tensor(IOU), maps),
         ["images", *THRESHOLDS, *head_names(cfg)],
         ["pixels", *output_shapes(cfg, info)],
-        dynamic_shapes=(dict.fromkeys((0, 1, 2), free), None, None, [map_sizes] * len(maps)),
+        dynamic_shapes=free_sizes,
         custom_translation_table={torch.ops.yolov3.suppress.default: _suppress},
     )
 

@@ -105,6 +105,8 @@ class Engine(ABC):
 
     def batch_limit(self, frame: Input) -> int:
         """How many frames like this one a request may hold."""
+        if self.info.frame:
+            return 1
         return max(1, min(self.max_batch, BATCH_BYTES // math.prod(frame.pixels.shape)))
 
     def frame_buffer(self, height: int, width: int) -> Pixels:

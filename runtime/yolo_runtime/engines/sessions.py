@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from yolo_runtime.choices import Precision
 from yolo_runtime.errors import YoloError
 from yolo_runtime.support.threads import usable_cores
 
@@ -13,10 +14,25 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime as ort
 
-__all__ = ["CPU", "ExecutionProvider", "open_session", "ort", "session_options"]
+__all__ = ["CPU", "ExecutionProvider", "cuda_provider", "open_session", "ort", "session_options"]
 
 ExecutionProvider = tuple[str, Mapping[str, object]]  # onnxruntime's name for it, and its options
 CPU: ExecutionProvider = ("CPUExecutionProvider", {})
+
+
+def cuda_provider(
+    precision: Precision, device: int = 0, stream: int | None = None, *, capture: bool = False
+) -> ExecutionProvider:
+    # No `fuse_conv_bias`: cuDNN then compiles kernels for each shape, which takes up to 15 seconds.
+    options = {
+        "device_id": device,
+        "enable_cuda_graph": int(capture),
+        # TF32 would break fp32's parity, but turning it off also bars tensor cores for fp16.
+        "use_tf32": int(precision != "fp32"),
+        "prefer_nhwc": int(precision == "fp16"),
+        "cudnn_conv_algo_search": "EXHAUSTIVE" if capture else "HEURISTIC",
+    }
+    return "CUDAExecutionProvider", options | ({"user_compute_stream": str(stream)} if stream else {})
 
 
 def session_options(threads: int | None = None, *, one_shape_flat_out: bool = False) -> Any:

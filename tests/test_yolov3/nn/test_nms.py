@@ -5,16 +5,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import plain_nms
-from yolov3.nn.nms import dynamic_nms, fixed_nms
+from yolov3.nn.nms import CLASSES_PER_BOX, dynamic_nms, fixed_nms
 
 
 def crowd(seed, count, classes):
     rng = np.random.default_rng(seed)
-    corners, sizes = rng.uniform(0, 100, (count, 2)), rng.uniform(10, 60, (count, 2))
+    corners = rng.uniform(0, 100, (count, 2))
+    sizes = rng.uniform(10, 60, (count, 2))
     scores = rng.permutation(count * classes).reshape(count, classes) / (count * classes)
-    return torch.tensor(np.hstack([corners, corners + sizes]), dtype=torch.float32), torch.tensor(
-        scores, dtype=torch.float32
-    )
+    return torch.tensor(np.hstack([corners, corners + sizes])).float(), torch.tensor(scores).float()
 
 
 def assert_greedy(result, boxes, scores, conf, iou, limit):
@@ -28,7 +27,7 @@ def assert_greedy(result, boxes, scores, conf, iou, limit):
 @given(
     st.integers(0, 999),
     st.integers(1, 300),
-    st.integers(1, 4),
+    st.sampled_from([1, 2, 4, 12]),
     st.sampled_from([0, 0.5, 0.9]),
     st.floats(0.1, 0.9),
     st.sampled_from([5, 300]),
@@ -38,7 +37,7 @@ def test_both_forms_match_the_textbook_loop(seed, count, classes, conf, iou, lim
     arguments = boxes[None], scores[None], torch.tensor(float(conf)), torch.tensor(iou), limit
     assert_greedy(dynamic_nms(*arguments), boxes, scores, conf, iou, limit)
     *fixed, exact = fixed_nms(*arguments)
-    assert exact.item() or count * classes * (1 - conf) > 100
+    assert exact.item() or count * classes * (1 - conf) > 100 or classes > CLASSES_PER_BOX
     if exact.item():
         assert_greedy(fixed, boxes, scores, conf, iou, limit)
 
@@ -48,6 +47,16 @@ def test_a_long_chain_of_overlaps_is_flagged(length, exact):
     boxes = torch.tensor([[2.0 * n, 0, 2 * n + 10, 10] for n in range(length)])
     scores = torch.linspace(0.9, 0.5, length)[None, :, None]
     assert fixed_nms(boxes[None], scores, torch.tensor(0.25), torch.tensor(0.5), 300)[3].item() is exact
+
+
+@pytest.mark.parametrize(("passing", "exact"), [(CLASSES_PER_BOX, True), (CLASSES_PER_BOX + 1, False)])
+def test_a_box_of_too_many_classes_is_flagged(passing, exact):
+    boxes = torch.tensor([[0.0, 0, 9, 9]])
+    scores = torch.linspace(0.9, 0.5, 20)[None] * (torch.arange(20).roll(5) < passing)
+    *result, flag = fixed_nms(boxes[None], scores[None], torch.tensor(0.25), torch.tensor(0.5), 300)
+    assert flag.item() is exact
+    if exact:
+        assert_greedy(result, boxes, scores, 0.25, 0.5, 300)
 
 
 def test_too_many_candidates_are_flagged():

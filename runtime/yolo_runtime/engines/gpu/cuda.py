@@ -16,9 +16,9 @@ from yolo_runtime.engines.gpu.whole_file import WholeFileEngine
 from yolo_runtime.engines.hot_shapes import HotShapes
 from yolo_runtime.engines.onnx_file import read_model
 from yolo_runtime.engines.self_check import check_request
-from yolo_runtime.engines.sessions import ExecutionProvider, open_session, ort, session_options
+from yolo_runtime.engines.sessions import cuda_provider, open_session, ort, session_options
 from yolo_runtime.errors import YoloError
-from yolo_runtime.metadata import DECODED_OUTPUTS, ModelInfo
+from yolo_runtime.metadata import DECODED_OUTPUTS
 
 log = logging.getLogger("yolo")
 T = TypeVar("T")
@@ -27,19 +27,6 @@ GRAPH = 1
 TYPES = {"tensor(float)": np.float32, "tensor(int32)": np.int32, "tensor(bool)": np.bool_}
 # onnxruntime uses a compute stream until its last session is collected, in no set order, so none is ever destroyed.
 _compute_streams: list[Stream] = []
-
-
-def cuda_provider(info: ModelInfo, device: int, stream: int, *, capture: bool) -> ExecutionProvider:
-    # No `fuse_conv_bias`: cuDNN then compiles kernels for each shape, which takes up to 15 seconds.
-    return "CUDAExecutionProvider", {
-        "device_id": device,
-        "user_compute_stream": str(stream),
-        "enable_cuda_graph": int(capture),
-        # TF32 would break fp32's parity, but turning it off also bars tensor cores for fp16.
-        "use_tf32": int(info.precision != "fp32"),
-        "prefer_nhwc": int(info.precision == "fp16"),
-        "cudnn_conv_algo_search": "EXHAUSTIVE" if capture else "HEURISTIC",
-    }
 
 
 def fixed_shape_options(shape: tuple[int, ...]) -> Any:
@@ -169,7 +156,7 @@ class CudaEngine(WholeFileEngine):
         return dict(zip([*self.outputs, *DECODED_OUTPUTS], binding.get_outputs(), strict=True))
 
     def _open(self, options: Any, *, capture: bool) -> Any:
-        provider = cuda_provider(self.info, self.gpu.index, self.compute.address, capture=capture)
+        provider = cuda_provider(self.info.precision, self.gpu.index, self.compute.address, capture=capture)
         return open_session(self._model, [provider], options, name=self.path)
 
     def _bind(self, bind: Callable[..., None], layout: Layout, address: int) -> None:

@@ -1,0 +1,136 @@
+"""Every "yes" in the manual's table of runtimes, on the real runtime at two thresholds."""
+
+import functools
+import json
+import os
+import pickle
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support import ROOT, WEB, assert_same, browser_page, frame, plain_nms
+from yolo_runtime import Detections
+from yolo_runtime.engines.openvino import compile_options, import_openvino
+from yolo_runtime.engines.sessions import open_session
+from yolov3.nn.model import as_batch
+
+HERE = Path(__file__).parent
+OPENCV_5 = Path(sys.prefix) / "opencv5"
+THRESHOLDS = [(0.25, 0.45), (0.08, 0.2)]
+KINDS = {
+    "Default": {},
+    "`--frame`": {"frame": (160, 120)},
+    "`--frame` with `--outputs decoded`": {"frame": (160, 120), "outputs": "decoded"},
+    "`--outputs plain`": {"outputs": "plain", "opset": 13},
+}
+OPENCV = """
+import pickle, sys, cv2
+assert cv2.__version__.startswith(sys.argv[2])
+net = cv2.dnn.readNetFromONNX(sys.argv[1])
+results = []
+for feed in pickle.load(sys.stdin.buffer):
+    net.setInput(feed["images"])
+    results.append(dict(zip(["boxes", "scores"], net.forward(["boxes", "scores"]))))
+pickle.dump(results, sys.stdout.buffer)
+"""
+
+
+def promised():
+    page = (ROOT / "docs/runtimes.md").read_text()
+    header, _, *rows = (
+        line.strip("| ").split(" | ") for line in re.search(r"\| Runtime.*?\n\n", page, re.S)[0].split("\n")
+    )
+    return [(row[0], kind) for row in rows for kind, cell in zip(header, row, strict=False) if cell == "yes"]
+
+
+def onnxruntime_python(path, feeds):
+    session = open_session(path)
+    return [dict(zip((x.name for x in session.get_outputs()), session.run(None, feed), strict=True)) for feed in feeds]
+
+
+def openvino_alone(path, feeds):
+    compiled = import_openvino().Core().compile_model(path, "CPU", compile_options())
+    return [{port.any_name: array for port, array in compiled(feed).items()} for feed in feeds]
+
+
+def opencv(version, path, feeds):
+    if version == "5" and not OPENCV_5.is_dir():
+        pytest.skip("`make test` installs OpenCV 5 beside 4")
+    variables = os.environ | ({"PYTHONPATH": str(OPENCV_5)} if version == "5" else {})
+    command = [sys.executable, "-c", OPENCV, path, version]
+    return pickle.loads(subprocess.check_output(command, input=pickle.dumps(feeds), env=variables))
+
+
+def as_json(feeds):
+    return [
+        {k: {"type": x.dtype.name, "data": x.ravel().tolist(), "dims": x.shape} for k, x in f.items()} for f in feeds
+    ]
+
+
+def from_json(results):
+    return [{name: np.reshape(x["data"], x["dims"]) for name, x in result.items()} for result in results]
+
+
+def node(path, feeds):
+    if not (shutil.which("node") and (HERE / "node_modules").is_dir()):
+        pytest.skip("needs Node, and npm install in tests/runtimes")
+    printed = subprocess.check_output(["node", HERE / "run.js", path], input=json.dumps(as_json(feeds)), text=True)
+    return from_json(json.loads(printed))
+
+
+def browser(path, feeds):
+    with browser_page(WEB) as page:
+        page.add_script_tag(path=HERE / "run.js")
+        page.set_input_files("#model", path)
+        model = "await document.getElementById('model').files[0].arrayBuffer()"
+        script = f"async (feeds) => JSON.stringify(await runAll(ort, {model}, JSON.parse(feeds)))"
+        return from_json(json.loads(page.evaluate(script, json.dumps(as_json(feeds)))))
+
+
+RUNTIMES = {
+    "onnxruntime in Python": onnxruntime_python,
+    "onnxruntime in Node": node,
+    "onnxruntime in the browser": browser,
+    "OpenVINO alone": openvino_alone,
+    "OpenCV 4": functools.partial(opencv, "4"),
+    "OpenCV 5": functools.partial(opencv, "5"),
+}
+
+
+@pytest.mark.parametrize(("runtime", "kind"), promised())
+def test_the_runtime_gives_pytorchs_boxes(runtime, kind, exported, small):
+    options = KINDS[kind]
+    has_nms = "outputs" not in options
+    picture = frame(1, 96, 96) if "opset" in options else frame(1)
+    images = (
+        small.fit.to_network(as_batch(picture)).contiguous().numpy() if "opset" in options else picture[None].copy()
+    )
+    feeds = [
+        {"images": images} | ({"conf": np.array(conf, np.float32), "iou": np.array(iou, np.float32)} if has_nms else {})
+        for conf, iou in THRESHOLDS
+    ]
+    counts = set()
+    for (conf, iou), outputs in zip(THRESHOLDS, RUNTIMES[runtime](exported(**options), feeds), strict=True):
+        boxes = outputs["boxes"][0]
+        scores = outputs["scores"][0]
+        if has_nms:
+            kept = slice(outputs["count"][0])
+            found = Detections(boxes[kept], scores[kept], outputs["class_ids"][0, kept], [])
+        else:
+            rows, class_ids = np.array(plain_nms(boxes, scores, conf, iou)).T
+            found = Detections(
+                boxes[rows].clip(0, np.tile(picture.shape[1::-1], 2)), scores[rows, class_ids], class_ids, []
+            )
+        assert_same(found, small.detect(picture, conf, iou))
+        counts.add(len(found))
+    assert len(counts) == 2
+
+
+def test_the_table_has_every_runtime_and_kind():
+    assert {runtime for runtime, _ in promised()} == RUNTIMES.keys()
+    assert {kind for _, kind in promised()} == KINDS.keys()

@@ -1,0 +1,91 @@
+"""The file's thresholds, its other forms, and the stored files of every format."""
+
+import logging
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from support import EVERY_KIND, ROOT, assert_same, frame, invoke
+from yolo_export import ExportOptions, cli, export_onnx, verify
+from yolo_export.graph import build
+from yolo_export.graph.editing import array_of, set_array
+from yolo_runtime import Detector, YoloError
+from yolo_runtime.cli import main as detect
+from yolo_runtime.engines import self_check
+from yolo_runtime.engines.sessions import open_session
+from yolov3 import load_model
+from yolov3.cfg import parse_cfg
+from yolov3.synthetic.seeded import seeded_model
+
+FIXTURES = ROOT / "tests/fixtures"
+FIXED = {"conf": 0.4, "iou": 0.2, "fixed_thresholds": True, "frame": (160, 120)}
+
+
+def test_the_thresholds_are_plain_required_inputs(small_onnx):
+    graph = onnx.load(small_onnx).graph
+    assert [value.name for value in graph.input] == ["images", "conf", "iou"]
+    assert not {"conf", "iou"} & {item.name for item in graph.initializer}
+
+
+def test_fixed_thresholds_leave_one_input_and_are_the_defaults(exported, small, tmp_path):
+    path = exported(**FIXED)
+    expected = small.detect(frame(), 0.4, 0.2)
+    _, scores, _, count = open_session(path).run(None, {"images": frame()[None]})
+    assert scores[0, : count[0]].tolist() == pytest.approx(expected.scores.tolist(), abs=1e-4)
+    detector = Detector(path)
+    assert_same(detector(frame()), expected)
+    assert_same(detector(frame(), conf=0.5), small.detect(frame(), 0.5, 0.2))
+    for thresholds in ({"conf": 0.3}, {"iou": 0.45}):
+        with pytest.raises(YoloError, match=r"fixed at conf 0\.4 and iou 0\.2"):
+            detector(frame(), **thresholds)
+    Image.fromarray(frame()).save(tmp_path / "a.png")
+    assert invoke(detect, path, tmp_path / "a.png", "--json", "-").stdout.count('"score"') == len(expected)
+
+
+def test_a_fixed_frame_file_takes_that_size_alone(exported, small):
+    detector = Detector(exported(frame=(160, 120)))
+    for seed, found in enumerate(detector.batch([frame(0), frame(1)])):
+        assert_same(found, small.detect(frame(seed)))
+    with pytest.raises(YoloError, match=r"it is 120 x 160, but .* takes only 160 x 120"):
+        detector(frame(0, 120, 160))
+
+
+def test_a_plain_file_has_only_common_operators_at_the_opset_asked_for(tmp_path):
+    model = seeded_model(parse_cfg(EVERY_KIND, ""))
+    export_onnx(model, tmp_path / "a.onnx", ExportOptions(outputs="plain", opset=13))
+    onnx.checker.check_model(tmp_path / "a.onnx", full_check=True)
+    file = onnx.load(tmp_path / "a.onnx")
+    assert [item.version for item in file.opset_import] == [13]
+    assert not {"Shape", "Gather", "Cast", "Mish", "ReduceMean", "If"} & {node.op_type for node in file.graph.node}
+    assert verify(tmp_path / "a.onnx", model, frames=[frame(0, 300, 100)]).passed
+    assert "with --outputs plain" in invoke(cli.main, "onnx", "yolov3", "--opset", 13, "-o", tmp_path / "b").stderr
+
+
+def test_a_gpu_target_falls_back_to_fp32_where_fp16_fails(minute, tmp_path, monkeypatch, caplog):
+    def spoil(graph):
+        kernel = graph.initializers["layer0.kernel"]
+        set_array(kernel, 2 * array_of(kernel))
+
+    monkeypatch.setitem(build.NETWORK_REWRITES, ("cuda", "fp16"), (spoil,))
+    with caplog.at_level(logging.INFO, "yolo"):
+        exported = export_onnx(minute, tmp_path / "a.onnx", ExportOptions(target="cuda", frame=(40, 30)))
+    assert exported.info.precision == "fp32" and "precision: fp32, as fp16 fails" in caplog.text
+
+
+@pytest.mark.parametrize("provider", ["cpu", "openvino"])
+@pytest.mark.parametrize("stored", ["format-1/model.onnx", "format-2/model.onnx"])
+def test_stored_files_give_their_networks_boxes_at_any_thresholds(stored, provider):
+    """Both were exported from the run of format 1."""
+    detector = Detector(FIXTURES / stored, provider)
+    model = load_model(FIXTURES / "format-1/run")
+    for iou in (0.45, 0.1):
+        assert_same(detector(frame(), 0.0045, iou), model.detect(frame(), 0.0045, iou))
+    assert set(detector(frame(), 0, 1, classes=[2]).class_ids) == {2}
+
+
+def test_the_self_checks_frame_still_gives_the_stored_result():
+    detector = Detector(FIXTURES / "format-2/model.onnx", "cpu")
+    found = detector(self_check.check_frame(detector.info), 0, self_check.NO_SUPPRESSION)
+    np.testing.assert_allclose(found.scores[: self_check.ROWS], np.array(detector.info.expected)[:, 4], rtol=1e-4)
