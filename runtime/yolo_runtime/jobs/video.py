@@ -31,6 +31,7 @@ URL_OPTIONS = {"rtsp_transport": "tcp", "pattern_type": "none"}  # or the %20d o
 SIZE_SAYS_NOTHING = {"hls", "dash", "sdp", "mpjpeg"}  # formats whose length, if any, is not that of the video
 ENDLESS_SIZE = 2**31 - 1  # what some cameras give as their Content-Length
 STATES_DURATION = {"mov", "matroska", "flv"}  # for other formats FFmpeg estimates one
+ONE_THREAD_PIXELS = 1920 * 1088  # one thread keeps up with a live stream this large; more only cost the detector time
 USUAL_RATE = Fraction(25)
 
 
@@ -133,9 +134,11 @@ def _packet_contents(container: InputContainer) -> Iterator[bytes]:
         yield from filter(None, map(bytes, container.demux()))
 
 
-def _video_stream(container: InputContainer, thread_type: str) -> av.VideoStream:
+def _video_stream(container: InputContainer, *, live: bool) -> av.VideoStream:
     stream = container.streams.video[0]
-    stream.thread_type = thread_type
+    stream.thread_type = "SLICE" if live else "AUTO"  # frame threads hold frames back
+    if live and stream.width * stream.height <= ONE_THREAD_PIXELS:
+        stream.thread_count = 1
     stream.codec_context.options["max_pixels"] = str(MAX_PIXELS)
     return stream
 
@@ -155,7 +158,7 @@ def _upright(picture: av.VideoFrame, reformatter: VideoReformatter) -> tuple[Pix
 
 
 def _recorded_frames(source: Media, container: InputContainer, every: int) -> Iterator[Frame]:
-    stream = _video_stream(container, "AUTO")
+    stream = _video_stream(container, live=False)
     rate = stream.average_rate or stream.guessed_rate or USUAL_RATE
     start = Fraction(container.start_time or 0, av.time_base)
     reformatter = VideoReformatter()
@@ -206,7 +209,7 @@ def _reconnecting(
     while True:
         try:
             with unread.pop() if unread else _open(source) as container:
-                for picture in container.decode(_video_stream(container, "SLICE")):  # frame threads add delay
+                for picture in container.decode(_video_stream(container, live=True)):
                     if stopped.is_set():
                         return
                     heard = time.monotonic()
