@@ -167,7 +167,8 @@ def _decode(file: IO[bytes]) -> Image.Image:
 def _load_unmapped(image: Image.Image) -> None:
     """Pillow maps a file whose name it knows into memory, which scrambles a rotated grey TIFF."""
     if isinstance(image, ImageFile.ImageFile) and image.format == "TIFF":
-        filename, image.filename = image.filename, ""
+        filename = image.filename
+        image.filename = ""
         try:
             image.load()
         finally:

@@ -107,12 +107,14 @@ def _matches(views: _Views, agnostic: bool) -> list[list[int]]:
     lefts = views.boxes[:, 0] + shift
     order = np.argsort(lefts)
     ends = np.searchsorted(lefts[order], (views.boxes[:, 2] + shift)[order])
-    tops, bottoms = views.boxes[order, 1], views.boxes[order, 3]
+    tops = views.boxes[order, 1]
+    bottoms = views.boxes[order, 3]
     matches: list[list[int]] = [[] for _ in order]
     for start in range(0, len(order), PAIRING_ROWS):
         first, second = _pairs_until(start, ends[start : start + PAIRING_ROWS])
         touching = (tops[first] < bottoms[second]) & (tops[second] < bottoms[first])
-        first, second = order[first[touching]], order[second[touching]]
+        first = order[first[touching]]
+        second = order[second[touching]]
         same = _agree(views, first, second)
         for one, other in zip(first[same].tolist(), second[same].tolist(), strict=True):
             matches[one].append(other)
@@ -150,7 +152,8 @@ def _area(boxes: Floats) -> Floats:
 
 def _leaders(views: _Views, matches: Sequence[Sequence[int]]) -> Indices:
     """For each view, the best view of its object. As in NMS, the best takes those that match it."""
-    scores, cut = views.scores.tolist(), views.cut.tolist()
+    scores = views.scores.tolist()
+    cut = views.cut.tolist()
     leaders = [-1] * len(scores)
     for best in np.argsort(-views.scores * np.where(views.cut, CUT_WEIGHT, 1), kind="stable").tolist():
         if leaders[best] >= 0:
