@@ -150,7 +150,7 @@ def _convolutions(path: Path, cfg: Cfg, stored: Stored) -> Convolutions:
 def _network(cfg: Cfg, convolutions: Convolutions, path: Path) -> Darknet:
     network = Darknet(cfg).eval()
     for index, block in network.blocks.items():
-        arrays = convolutions.pop(index)  # so that the weights are never held twice
+        arrays = convolutions[index]
         if not block.load(arrays):
             shapes = f"kernel {tuple(arrays[-1].shape)} against {tuple(block.conv.weight.shape)}"
             raise YoloError(f"{path}: layer {index} differs from the cfg's ({shapes}); {OWN_CFG}")

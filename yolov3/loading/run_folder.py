@@ -64,7 +64,8 @@ class RunFolder:
             stored = json.loads(self.settings.read_bytes())
             version = int(stored["format"])
             check_format(self.path, version)
-            return Record(version, dict(stored["settings"]), dict(stored.get("trained_on", {})))
+            trained_on = stored["trained_on"] if version > 1 else {"held_out": "format-1"}
+            return Record(version, dict(stored["settings"]), dict(trained_on))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise YoloError(
                 f"{self.path}: not a run folder (no readable settings.json); pass yolo-train's --out"

@@ -20,11 +20,12 @@ from yolov3.training.step.muon import Muon, levelled
 CPU = Ranks(torch.device("cpu"))
 
 
-def test_levelling_keeps_the_directions_and_evens_the_singular_values():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_levelling_keeps_the_directions_and_evens_the_singular_values(dtype):
     matrices = torch.randn(2, 16, 40, generator=torch.Generator().manual_seed(0)) * torch.linspace(0.2, 3, 16)[:, None]
     left, _, right = torch.linalg.svd(matrices, full_matrices=False)
-    (result,) = levelled([matrices], torch.float32)
-    assert (left.mT @ result @ right.mT - torch.eye(16)).abs().max() < 0.4
+    (result,) = levelled([matrices], dtype)
+    assert (left.mT @ result.float() @ right.mT - torch.eye(16)).abs().max() < 0.4
 
 
 def test_muon_moves_each_block_by_its_own_singular_values():

@@ -239,7 +239,7 @@ def test_two_trainings_never_share_a_folder(brief, tmp_path, monkeypatch):
 def test_stored_runs_resume_from_the_command(tmp_path, monkeypatch, version, images):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "stored"))
     shutil.copytree(ROOT / f"tests/fixtures/format-{version}/run", "kept")
-    assert bool(load_model("kept").trained_on) == (version == 2)
+    assert load_model("kept").trained_on["held_out"] == {1: "format-1", 2: "none"}[version]
     assert f"wrote kept: {images} images" in invoke(main, "data", "--out", "kept", "--resume").stdout
     assert RunFolder(Path("kept")).read_record().format == version
 

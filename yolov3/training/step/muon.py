@@ -53,7 +53,8 @@ class Muon(torch.optim.Optimizer):
         steps: list[Tensor] = []
         for alike, blocks, rate in zip(sets, levelled(stacks, self.dtype), rates, strict=True):
             _, inputs, height, width = alike[0].shape
-            joined = (blocks * rate).reshape(-1, height, width, inputs).permute(0, 3, 1, 2)
+            # In the kernels' own layout: one tensor of another would make CUDA add them all one by one.
+            joined = (blocks * rate).contiguous().view(-1, height, width, inputs).permute(0, 3, 1, 2)
             steps += joined.split([len(kernel) for kernel in alike])
         torch._foreach_add_([kernel for alike in sets for kernel in alike], steps)
 
