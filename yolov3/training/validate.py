@@ -12,7 +12,7 @@ from yolo_runtime.images import read_image
 from yolov3.data.dataset import Sample
 from yolov3.nn.model import Model, as_batch
 from yolov3.nn.network import fold_batch_norm
-from yolov3.scoring import EVAL_CONF, Scores, score
+from yolov3.scoring import EVAL_CONF, Scores, detection_cap, score
 from yolov3.training.step import LossName
 from yolov3.training.step.losses import Loss
 from yolov3.training.step.targets import Targets, make_targets
@@ -27,7 +27,7 @@ class Validation(NamedTuple):
 
 
 def validate(model: Model, samples: Sequence[Sample], loss_name: LossName) -> Validation:
-    model = replace(model, network=fold_batch_norm(model.network))
+    model = replace(model, network=fold_batch_norm(model.network), max_detections=detection_cap(samples))
     loss = Loss(loss_name, model.cfg.heads)
     total = 0.0
     scored = []

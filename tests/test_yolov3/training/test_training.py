@@ -1,3 +1,4 @@
+import copy
 import csv
 import functools
 import itertools
@@ -33,6 +34,7 @@ from yolov3.training.recipes import Stage, darknet_schedule
 from yolov3.training.runs import resume, train
 from yolov3.training.settings import Settings
 from yolov3.training.state import State
+from yolov3.training.validate import validate
 
 
 @pytest.fixture
@@ -310,3 +312,13 @@ def test_a_cuda_graph_is_refused_on_the_cpu(brief, tmp_path):
         "this run is on the CPU"
         in invoke(main, brief.data, "--device", "cpu", "--cuda-graph", "--out", tmp_path / "a").stderr
     )
+
+
+def test_validation_lifts_the_cap_for_crowded_images(small, shapes):
+    sample = load_dataset(shapes).split("val")[0]
+    picks = np.zeros(400, int)
+    crowded = replace(sample, boxes=sample.boxes[picks], class_ids=picks, ignored=picks > 0)
+    eager = copy.deepcopy(small)
+    for index in (11, 18):
+        eager.network.blocks[index].conv.bias.data += torch.tensor([0, 0, -3, -3, 20, 20, 20, 20] * 3)
+    assert len(validate(eager, [crowded], "iou").found[0]) > 400
