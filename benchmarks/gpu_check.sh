@@ -9,6 +9,8 @@ export PYTHONPATH="${PYTHONPATH:+$PYTHONPATH:}$PWD:$PWD/runtime:$PWD/export:$PWD
 wheels=$("$PYTHON" -c 'import glob, site; print(":".join(p for s in site.getsitepackages() for p in glob.glob(s + "/nvidia/*/lib")))')
 if [ -n "$wheels" ]; then export LD_LIBRARY_PATH="$wheels${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"; fi
 
-"$PYTHON" -m yolo_bench --doctor --provider cuda
-"$PYTHON" -m pytest tests/gpu
-"$PYTHON" -m yolo_bench --provider cuda --batch 1 --batch 32 --seconds 1 --quick --json benchmarks/results/cuda.json
+# yolov3 beside the strongest peer alone: all of `yolo-bench --provider cuda` takes several times as long.
+"$PYTHON" -m yolo_bench --doctor --provider fused
+"$PYTHON" -m pytest tests/gpu --durations 5
+"$PYTHON" -m yolo_bench --provider fused --seeded yolov3 --peer "PyTorch captured" --seconds 0.5 --quick \
+    --json benchmarks/results/cuda.json

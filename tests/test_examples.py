@@ -1,17 +1,17 @@
 """The examples and the README's snippets, run as written."""
 
 import json
-import os
 import re
 import subprocess
 import sys
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from support import ROOT, WEB, assert_same, browser_page, frame
+from support import ROOT, WEB, assert_same, browser_page, frame, invoke
 from yolo_runtime import Detections, Detector
 from yolov3.sources import load_model, save_darknet
 
@@ -41,22 +41,21 @@ def test_the_web_page_gives_pythons_answer(shapes_onnx, tmp_path):
             assert_same(Detections(*arrays, []), Detector(shapes_onnx, "cpu")(picture))
 
 
-def test_the_readmes_snippets_and_the_manuals_python_run(shapes_run, shapes, tmp_path):
+def test_the_readmes_snippets_and_the_manuals_python_run(shapes_run, shapes, small_cfg_file, tmp_path, monkeypatch):
     """Its birds are shapes here, and its long runs are cut short. Installing is tested in test_packaging."""
-    save_darknet(load_model(shapes_run), tmp_path / "birds")
-    Image.fromarray(frame(3)).save(tmp_path / "photo.jpg")
-    (tmp_path / "labelled").symlink_to(shapes)
-    blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    blocks = [(kind, code) for kind, code in blocks if "pip install" not in code and "make " not in code]
-    assert len(blocks) == 3
-    pages = "".join(page.read_text() for page in sorted((ROOT / "docs").glob("*.md")))
-    blocks.append(("python", "\n".join(re.findall(r"```python\n(.*?)```", pages, re.S))))
-    variables = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    for kind, code in blocks:
-        code = code.replace("--minutes 5", "--epochs 1 --size 64").replace(
-            "yolo-bench ", "yolo-bench --quick --seconds 0.01 "
-        )
-        command = ["sh", "-ec", code] if kind == "sh" else [sys.executable, "-c", code]
-        done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, check=False)
-        assert done.returncode == 0, done.stderr
-    assert (tmp_path / "out/photo.jpg").exists()
+    monkeypatch.chdir(tmp_path)
+    save_darknet(load_model(shapes_run), "birds")
+    Image.fromarray(frame(3)).save("photo.jpg")
+    Path("labelled").symlink_to(shapes)
+    readme = (ROOT / "README.md").read_text()
+    commands = re.findall(r"^yolo-.*", "".join(re.findall(r"```sh\n(.*?)```", readme, re.S)), re.M)
+    assert len(commands) == 6
+    for command in commands:
+        command = command.replace("yolov3-tiny --minutes 5", f"{small_cfg_file} --epochs 1")
+        name, *arguments = command.replace("yolo-bench ", "yolo-bench --quick --seconds 0.01 ").split()
+        (entry,) = entry_points(group="console_scripts", name=name)
+        done = invoke(entry.load(), *arguments)
+        assert done.exit_code == 0, done.stderr
+    assert Path("out/photo.jpg").exists()
+    for page in [readme, *(path.read_text() for path in sorted((ROOT / "docs").glob("*.md")))]:
+        exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), {})

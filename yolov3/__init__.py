@@ -4,11 +4,22 @@ from typing import TYPE_CHECKING
 
 from yolo_runtime.support.lazy import lazy_names
 
-__all__ = ["Settings", "evaluate", "load_dataset", "load_model", "resume", "save_darknet", "train"]
+__all__ = [
+    "Settings",
+    "evaluate",
+    "load_dataset",
+    "load_model",
+    "predict",
+    "resume",
+    "save_darknet",
+    "train",
+    "write_report",
+]
 
 if TYPE_CHECKING:
     from yolov3.data.formats import load_dataset
-    from yolov3.evaluation import evaluate
+    from yolov3.evaluation import evaluate, predict
+    from yolov3.report import write_report
     from yolov3.sources import load_model, save_darknet
     from yolov3.training.runs import resume, train
     from yolov3.training.settings import Settings
@@ -20,8 +31,10 @@ else:
             "evaluate": "evaluation",
             "load_dataset": "data.formats",
             "load_model": "sources",
+            "predict": "evaluation",
             "resume": "training.runs",
             "save_darknet": "sources",
             "train": "training.runs",
+            "write_report": "report",
         },
     )

@@ -120,7 +120,7 @@ class _Comparison:
         elif plan.profile:
             from yolo_bench.stages import profile_stages
 
-            case["stages"] = profile_stages(self.ours.model, frames, plan.conf, plan.seconds)
+            case["stages"] = profile_stages(self.ours.model, self.ours.provider, frames, plan.conf, plan.seconds)
         return case
 
     def _race(self, racing: Sequence[_Entrant], frames: list[Pixels], own: Shape | None) -> list[dict[str, Any]]:

@@ -10,17 +10,18 @@ from typing import Any, get_args
 import click
 
 from yolo_bench import report
-from yolo_bench.cases import Case, Plan, benchmark
+from yolo_bench.cases import Plan, benchmark
 from yolo_bench.contenders import PEERS
 from yolo_bench.doctor import examine
 from yolo_runtime.choices import Precision, Provider
 from yolo_runtime.detections import CONF
-from yolo_runtime.engines.diagnosis import GPU_ONLY, installed_version, problem
+from yolo_runtime.engines.diagnosis import GPU_ONLY, problem
 from yolo_runtime.engines.providers import PROVIDERS, choose_provider, require_provider
 from yolo_runtime.errors import YoloError
 from yolo_runtime.metadata import read_info
 from yolo_runtime.support.commands import PATH, SETTINGS, choice, parse_size, provider_option, refusing, version_option
 from yolo_runtime.support.files import protect_inputs, write_text
+from yolo_runtime.support.packages import installed_version
 
 SEEDED = ("yolov3-tiny", "yolov3", "yolov3-spp")
 
@@ -81,33 +82,34 @@ def main(
     if model and (given := [key for key, value in seeding.items() if value]):
         raise YoloError(f"--{given[0]} describes a seeded network, and {model} is already exported; drop either")
     protect_inputs(filter(None, (json_path, plot)), filter(None, (model, options["image"])))
-    if model:
-        provider = choose_provider(provider, read_info(model))
-    else:
-        provider = require_provider(provider or ("cpu" if problem("cuda") else "cuda"))
-    plan = Plan(provider, **options)
     cases = []
-    for case in benchmark(model, model.name, plan) if model else _seeded_cases(plan, **seeding):
-        report.print_case(case)
-        cases.append(case)
+    for path, label in [(model, model.name)] if model else _seeded_files(provider, **seeding):
+        for case in benchmark(path, label, Plan(choose_provider(provider, read_info(path)), **options)):
+            report.print_case(case)
+            cases.append(case)
     if json_path:
         write_text(json_path, json.dumps(report.record(cases), indent=1) + "\n")
     if plot:
         report.plot(plot, cases)
 
 
-def _seeded_cases(
-    plan: Plan, seeded: Sequence[str], size: Sequence[tuple[int, int]], classes: int | None, precision: Precision | None
-) -> Iterator[Case]:
+def _seeded_files(
+    provider: Provider | None,
+    seeded: Sequence[str],
+    size: Sequence[tuple[int, int]],
+    classes: int | None,
+    precision: Precision | None,
+) -> Iterator[tuple[Path, str]]:
+    """Each file and its label. A file lasts until the next is asked for."""
     from yolo_bench.seeded_files import export_seeded
 
-    precision = precision or ("fp16" if PROVIDERS[plan.provider].on_gpu else "fp32")
+    provider = require_provider(provider or ("cpu" if problem("cuda") or precision == "int8" else "cuda"))
+    precision = precision or ("fp16" if PROVIDERS[provider].on_gpu else "fp32")
     for name in seeded or SEEDED[:2]:
         for width, height in size or [(416, 416)]:
             with tempfile.TemporaryDirectory() as folder:
-                path = export_seeded(Path(folder), name, (width, height), classes or 80, precision, plan.provider)
-                label = f"{name} {width}x{height}" + (f", {classes} classes" if classes else "")
-                yield from benchmark(path, label, plan)
+                path = export_seeded(Path(folder), name, (width, height), classes or 80, precision, provider)
+                yield path, f"{name} {width}x{height}" + (f", {classes} classes" if classes else "")
 
 
 def _doctor(needed: Provider | None) -> None:

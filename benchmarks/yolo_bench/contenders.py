@@ -1,12 +1,11 @@
 """Who takes part in a comparison."""
 
-import importlib.util
 import pkgutil
 from typing import NamedTuple
 
 from yolo_bench.setup import Contender, Setup
 from yolo_runtime import Detector
-from yolo_runtime.engines.diagnosis import tensorrt_module
+from yolo_runtime.support.packages import importable, tensorrt_module
 
 NEEDED_BY_ALL = ("torch", "onnxscript", "cv2")
 
@@ -50,4 +49,4 @@ def peers_for(setup: Setup) -> dict[str, list[str]]:
 
 
 def _is_installed(module: str) -> bool:
-    return bool(tensorrt_module() if module == "tensorrt" else importlib.util.find_spec(module))
+    return bool(tensorrt_module() if module == "tensorrt" else importable(module))

@@ -40,7 +40,7 @@ def _try_onnxruntime(execution_provider: str) -> bool:
 
 
 def _try_openvino() -> bool:
-    from yolo_runtime.engines.openvino import import_openvino
+    from yolo_runtime.engines.cpu.openvino import import_openvino
 
     openvino = import_openvino()
     x = openvino.opset13.parameter([1], np.float32)

@@ -12,9 +12,9 @@ import click
 
 from yolo_bench.cases import Case
 from yolo_bench.setup import OURS
-from yolo_runtime.engines.diagnosis import installed_version
 from yolo_runtime.engines.providers import PROVIDERS
 from yolo_runtime.support.commands import print_table
+from yolo_runtime.support.packages import installed_version
 from yolo_runtime.support.threads import usable_cores
 
 PACKAGES = [OURS, "onnxruntime", "onnxruntime-gpu", "torch", "opencv-python-headless", "opencv-python", "openvino"]

@@ -1,7 +1,8 @@
 """How much AP50 an approximate model loses: measured on labels where there are any, and otherwise estimated."""
 
+import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,13 +14,15 @@ from yolo_runtime import Detections, Detector, YoloError
 from yolo_runtime.choices import Provider
 from yolo_runtime.detections import IOU
 from yolo_runtime.images import image_files, read_image
+from yolo_runtime.metadata import read_info
 from yolo_runtime.support.files import StrPath
 from yolov3.data.dataset import Dataset, Sample
 from yolov3.data.formats import load_dataset, recognise
 from yolov3.nn.boxes import box_iou
 from yolov3.nn.model import Model
-from yolov3.scoring import EVAL_CONF, match_classes, score
+from yolov3.scoring import EVAL_CONF, detection_cap, match_classes, score
 
+log = logging.getLogger("yolo")
 T = TypeVar("T")
 LEAST_IMAGES = 16
 MOST_FOR_RANGES = 64
@@ -36,13 +39,20 @@ class Images:
     dataset: Dataset | None = None
     samples: Sequence[Sample] = ()  # the labels of `for_judging`, where there are any
 
+    @property
+    def cap(self) -> int:
+        """On each image's detections, for the float model and the int8 one alike."""
+        return detection_cap(self.samples)
 
-def find_images(path: Path) -> Images:
+
+def find_images(path: Path, model: Model) -> Images:
     """A dataset's training images set the ranges and its validation images judge; its test split is never used."""
     if not path.exists():
         raise YoloError(f"{path}: no such folder; pass a folder of images like those that the model will see")
     if recognise(path):
-        dataset = load_dataset(path)
+        dataset = load_dataset(path, held_out="format-1" if model.trained_on.get("held_out") == "format-1" else "hash")
+        for remark in dataset.remarks():
+            log.warning("%s", remark)
         if "train" in dataset.splits and len(dataset.split("val")) >= LEAST_IMAGES:
             ranges = dataset.split("train")
             judging = dataset.split("val")
@@ -59,6 +69,7 @@ class Judge:
 
     def __init__(self, model: Model, images: Images, conf: float = EVAL_CONF, iou: float = IOU) -> None:
         self.images = images
+        model = replace(model, max_detections=images.cap)
         self.reference = [model.detect(read_image(path), conf, iou) for path in images.for_judging]
         self.method = "measured on labels" if images.dataset else "estimated from the fp32 model's detections"
         if images.dataset:
@@ -95,11 +106,11 @@ def estimated_drop(reference: Sequence[Detections], found: Sequence[Detections])
 
 def verify_int8(path: StrPath, model: Model, images: StrPath, *, provider: Provider | None = None) -> tuple[float, str]:
     """The AP50 points that an int8 file loses on these images, and how that was found."""
-    detector = Detector(path, provider)
-    info = detector.info
+    info = read_info(Path(path))
     check_source(Path(path), info, model)
     conf, iou = (info.conf, info.iou) if info.fixed_thresholds else (EVAL_CONF, IOU)
-    judge = Judge(model, find_images(Path(images)), conf, iou)
+    judge = Judge(model, find_images(Path(images), model), conf, iou)
+    detector = Detector(path, provider, max_detections=judge.images.cap)
     return judge.drop(detector.stream(judge.images.for_judging, conf, iou)), judge.method
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from yolo_export.graph.assemble import weight_names
 from yolo_export.options import ExportOptions
 from yolo_runtime.engines import self_check
-from yolo_runtime.engines.cpu import CpuEngine
+from yolo_runtime.engines.cpu.onnxruntime import CpuEngine
 from yolo_runtime.engines.diagnosis import problem
 from yolo_runtime.engines.engine import EngineOptions
 from yolo_runtime.metadata import ModelInfo

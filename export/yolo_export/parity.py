@@ -18,8 +18,8 @@ from yolo_export.graph.trace import head_names
 from yolo_runtime import Detections, Detector, YoloError
 from yolo_runtime.choices import Provider
 from yolo_runtime.detections import CONF, IOU
+from yolo_runtime.engines.cpu.openvino import compile_options, import_openvino
 from yolo_runtime.engines.onnx_file import read_model
-from yolo_runtime.engines.openvino import compile_options, import_openvino
 from yolo_runtime.engines.providers import require_provider
 from yolo_runtime.engines.sessions import CPU, cuda_provider, open_session
 from yolo_runtime.images import Pixels, as_pixels

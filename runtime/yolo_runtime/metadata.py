@@ -16,7 +16,6 @@ from yolo_runtime.support.files import require_file
 FORMAT = 2
 FORMAT_KEY = "yolov3_deploy_format"
 MODEL_METADATA, ENTRY_KEY, ENTRY_VALUE = 14, 1, 2  # field numbers in onnx.proto
-GATHER_SETTING = "gather_from_ratio"  # a constant in CPU files that picks between two equal ways of resizing
 THRESHOLDS = ("conf", "iou")
 RESULTS = ("boxes", "scores", "class_ids", "count")
 DECODED_OUTPUTS = ("all_boxes", "all_scores")  # what NMS was given, from which the host can redo it

@@ -47,7 +47,10 @@ def test_xl_keeps_its_accuracy_in_fp16(tmp_path):
         assert ap50 == pytest.approx(XL_FP32_AP50, abs=0.002), provider
 
 
-def test_a_short_cuda_run_learns(shapes, small_cfg_file, tmp_path):
+@pytest.mark.parametrize("cuda_graph", [False, True])
+def test_a_short_cuda_run_learns(shapes, small_cfg_file, tmp_path, cuda_graph):
     pytest.importorskip("faster_coco_eval")
-    settings = Settings(str(shapes), str(small_cfg_file), epochs=30, batch=8, device="cuda", workers=2)
+    settings = Settings(
+        str(shapes), str(small_cfg_file), epochs=30, batch=8, device="cuda", workers=2, cuda_graph=cuda_graph
+    )
     assert list(train(settings, tmp_path / "run"))[-1].scores.ap50 > 0.6

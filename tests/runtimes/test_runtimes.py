@@ -15,7 +15,7 @@ import pytest
 
 from support import ROOT, WEB, assert_same, browser_page, frame, plain_nms
 from yolo_runtime import Detections
-from yolo_runtime.engines.openvino import compile_options, import_openvino
+from yolo_runtime.engines.cpu.openvino import compile_options, import_openvino
 from yolo_runtime.engines.sessions import open_session
 from yolov3.nn.model import as_batch
 

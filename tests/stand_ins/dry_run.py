@@ -21,9 +21,10 @@ import onnx
 from stand_ins.driver import DeviceTensor, Driver, view
 from yolo_runtime import Detector, YoloError
 from yolo_runtime.engines import hot_shapes
+from yolo_runtime.engines.cpu.onnxruntime import CpuEngine
 from yolo_runtime.engines.gpu import cuda
 from yolo_runtime.engines.sessions import open_session
-from yolo_runtime.metadata import read_info
+from yolo_runtime.metadata import DECODED_OUTPUTS, read_info
 
 DRIVER = Driver().install("libcuda.so.1")
 DRIVER.devices = 1
@@ -52,7 +53,14 @@ def compute_on_the_cpu(path):
         for output, array in zip(outputs.values(), arrays, strict=True):
             output[...] = array
 
+    def run_whole(engine, request):
+        """The `cpu` provider cuts the graph up, which rounds differently."""
+        arrays = session.run(None, {"images": request.images()} | engine.thresholds(request.selection))
+        outputs = dict(zip((output.name for output in session.get_outputs()), arrays, strict=True))
+        return engine.finish(request, outputs, lambda index: [outputs[name][index] for name in DECODED_OUTPUTS])
+
     cuda.Lane.replay = replay_and_compute
+    CpuEngine.run = run_whole
     return threads
 
 

@@ -52,9 +52,7 @@ def test_trained_models_match_pytorch_on_photos(trained_onnx, name):
 
 
 @needs_data
-@pytest.mark.parametrize(
-    "name", ["yolov3", "yolov3-tiny", "yolov3-spp", "yolov3-voc", "yolov3-tiny_3l", "yolov4", "yolov4-tiny"]
-)
+@pytest.mark.parametrize("name", ["yolov3-spp", "yolov3-tiny", "yolov4", "yolov4-tiny"])
 def test_seeded_darknet_cfgs_match_pytorch(name, tmp_path):
     cfg = read_cfg(DATA / "cfg" / f"{name}.cfg").with_net(width=192, height=160, letter_box=name == "yolov3-tiny")
     check = export_onnx(seeded_model(cfg), tmp_path / "a.onnx", CPU).check

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from support import ROOT, run
-from yolo_runtime.engines.diagnosis import tensorrt_module
+from yolo_runtime.support.packages import tensorrt_module
 
 pytestmark = pytest.mark.skipif(tensorrt_module() != "tensorrt_rtx", reason="needs TensorRT-RTX")
 # Reading an engine back needs a GPU, so its tensors are taken from the strongly typed network that it is built from.

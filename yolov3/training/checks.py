@@ -29,7 +29,7 @@ LESS_MEMORY = "train with a lower --batch or --size"
 def check_and_describe(dataset: Dataset) -> None:
     for line in dataset.summary():
         log.info("%s", line)
-    if len(dataset.split("train")) < 2 and "val" not in dataset.splits:
+    if len(dataset.splits.get("train", ())) == 1 and "val" not in dataset.splits:
         raise YoloError(f"{dataset.origin}: one image is too few to train and validate on; add more")
     counts = {split: dataset.class_counts(split) for split in ("train", "val")}
     for split, boxes in counts.items():

@@ -19,8 +19,8 @@ from yolo_export.int8.quantise import hidden_convolutions
 from yolo_export.options import ExportOptions
 from yolo_export.quiet import muted
 from yolo_runtime.choices import Precision
+from yolo_runtime.engines.cpu.openvino import import_openvino
 from yolo_runtime.engines.gpu.tensorrt_build import build_graph
-from yolo_runtime.engines.openvino import import_openvino
 from yolo_runtime.images import Pixels
 from yolov3.loading.weights import write_weights
 

@@ -23,7 +23,7 @@ def onnxruntime(setup: Setup) -> Contender:
 
 
 def openvino(setup: Setup) -> Contender:
-    from yolo_runtime.engines.openvino import compile_options, import_openvino
+    from yolo_runtime.engines.cpu.openvino import compile_options, import_openvino
 
     path = setup.file("nncf", ".xml") if setup.precision == "int8" else setup.file("plain")
     request = import_openvino().Core().compile_model(path, "CPU", compile_options()).create_infer_request()

@@ -6,7 +6,6 @@ import onnx_ir as ir
 
 from yolo_export.graph.editing import Ops, inputs_of, nodes_of, replace_value
 from yolo_export.options import OPSET
-from yolo_runtime.metadata import GATHER_SETTING
 
 GATHER_FROM_RATIO = 12  # frame pixels per resized pixel, above which onnxruntime gathers faster than it casts them all
 FLOAT = ir.DataType.FLOAT
@@ -55,8 +54,7 @@ def gather_large_frames(graph: ir.Graph) -> None:
     for branch in (whole, gathered):
         branch.graph.outputs[0].dtype = FLOAT
 
-    ratio = op.constant(GATHER_FROM_RATIO, GATHER_SETTING)
-    large = op("Greater", op("ReduceProd", resize.frame), op("Mul", op("ReduceProd", resize.wanted), ratio))
+    large = op("Greater", op("ReduceProd", resize.frame), op("Mul", op("ReduceProd", resize.wanted), GATHER_FROM_RATIO))
     replace_value(resize.node.outputs[0], op("If", large, then_branch=gathered.graph, else_branch=whole.graph))
 
 

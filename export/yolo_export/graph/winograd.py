@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from yolo_export.graph.editing import Ops, inputs_of, is_constant, replace_value, traced_shape
 
 # Where the polynomials are evaluated, besides infinity. Pairs of reciprocals keep the rounding error low.
-POINTS = {3: (0, 1, -1, 0.5), 4: (0, 0.625, -0.625, 1.6, -1.6)}
+POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.6, -1.6)}
 POINTWISE = ("LeakyRelu", "Relu", "Sigmoid", "Mish", "Add")
 
 
@@ -25,17 +25,18 @@ class Plan(NamedTuple):
 
 
 def measured_plan(in_channels: int, out_channels: int, pixels: int) -> Plan | None:
-    """The fastest way found for such a layer; docs/performance.md has the measurements.
+    """The fastest way found for such a layer.
 
     The transforms cost in proportion to the channels, and the product to their square, so narrow layers stay direct.
     On small maps the enlarged weights take longer to fetch than to use, which favours smaller tiles.
+    One-dimensional tiles, and grouped convolutions for the product, are no faster in these operators.
     """
     wide = in_channels * out_channels
     if pixels >= 1000:
         return Plan(4, stream_weights=False) if min(in_channels, out_channels) >= 128 else None
     if pixels >= 300:
         return Plan(4, stream_weights=True) if wide >= 256 * 256 else None
-    return Plan(3, stream_weights=True) if wide >= 512 * 512 and pixels >= 64 else None
+    return Plan(2, stream_weights=True) if wide >= 512 * 512 and pixels >= 64 else None
 
 
 def transforms(tile: int) -> tuple[NDArray[np.floating], ...]:
@@ -130,7 +131,7 @@ def _convolve(tables: _Tables, conv: ir.Node, plan: Plan) -> ir.Value:
 
     patches = op("Gather", op("Concat", np.zeros((1, in_channels)), table, axis=0), reads)
     patches = op("Reshape", op("MatMul", to_patch, op("Reshape", patches, [cells, -1])), [cells, -1, in_channels])
-    # The file keeps the 3 x 3 kernel, and the session enlarges it once, as it loads.
+    # The file keeps the 3 x 3 kernel, and it is enlarged once, on loading.
     taps = op("Reshape", kernel if plan.stream_weights else op("Transpose", kernel, perm=[1, 0, 2, 3]), [-1, 9])
     sides = [out_channels, in_channels] if plan.stream_weights else [in_channels, out_channels]
     weights = op("Reshape", op("Gemm", to_kernel, taps, transB=1), [cells, *sides])

@@ -79,7 +79,7 @@ def equalise(network: ir.Graph, observed: Observed) -> None:
 
 
 def hidden_convolutions(network: ir.Graph) -> list[str | None]:
-    """Those that may be quantised. The heads stay in float: 256 levels are too few for box offsets and logits."""
+    """Those that may be quantised. The heads' outputs stay in float: 256 levels are too few for offsets and logits."""
 
     def feeds_a_convolution(value: ir.Value) -> bool:
         return any(node.op_type == "Conv" or feeds_a_convolution(node.outputs[0]) for node in value.consumers())
@@ -95,10 +95,13 @@ def quantised(network: ir.Graph, observed: Observed, chosen: Collection[str | No
     """
     graph = network.clone()
     grids = _Grids(Ops(graph), observed, symmetric=tensorrt)
+    hidden = set(hidden_convolutions(graph))
     for node in list(graph):
         maps = [(index, value) for index, value in enumerate(node.inputs) if value and not is_constant(value)]
         on_integers = node.op_type in ON_INTEGERS and all(value in grids.outputs for _, value in maps)
-        if node.name in chosen:
+        # A head whose input is in 8 bits already can multiply in integers too, and still give floats.
+        is_integer_head = node.op_type == "Conv" and node.name not in hidden and node.inputs[0] in grids.outputs
+        if node.name in chosen or is_integer_head:
             _quantise_weights(grids, node)
         elif node.op_type == "Add" and tensorrt:
             maps = maps[1:] if any(reader.name in chosen for reader in maps[-1][1].consumers()) else []

@@ -20,6 +20,7 @@ from yolo_export.int8.quantise import Floats, equalise, hidden_convolutions, obs
 from yolo_export.options import ExportOptions
 from yolo_export.quiet import muted
 from yolo_runtime import Detector, YoloError
+from yolo_runtime.choices import Provider
 from yolo_runtime.engines.sessions import open_session
 from yolo_runtime.images import read_image
 from yolo_runtime.metadata import ModelInfo
@@ -77,7 +78,7 @@ class _Search:
         self.model = model
         self.options = options
         self.path = path
-        self.images = find_images(Path(options.calibrate or ""))
+        self.images = find_images(Path(options.calibrate or ""), model)
         self.judge = Judge(model, self.images)
         # Trials are scored at a low threshold on frames of any size, whatever the final file takes and gives.
         self.trial_info = replace(info, outputs="detections", fixed_thresholds=False, frame=None)
@@ -112,8 +113,8 @@ class _Search:
         fp32_info = replace(self.trial_info, precision="fp32")
         frame = read_image(self.images.for_judging[0])
         with muted():
-            int8 = self._trial(self.quantised(chosen), self.trial_info)
-            fp32 = self._trial(tuned(self.traced, fp32_info), fp32_info)
+            int8 = self._trial(self.quantised(chosen), self.trial_info, provider=None)
+            fp32 = self._trial(tuned(self.traced, fp32_info), fp32_info, provider=None)
             times = {int8: list[float](), fp32: list[float]()}
             for _ in range(4):  # in turns, so that a change in the machine's load falls on both
                 for detector, seconds in times.items():
@@ -131,9 +132,9 @@ class _Search:
         around = self.trial_surroundings.clone() if as_in_trials else surroundings(self.model.cfg, info)
         return write_graph(self.path, assemble(around, network, self.model.cfg, info), info)
 
-    def _trial(self, network: ir.Graph, info: ModelInfo) -> Detector:
+    def _trial(self, network: ir.Graph, info: ModelInfo, provider: Provider | None = "cpu") -> Detector:
         self.write(network, info)
-        return Detector(self.path, "cpu")
+        return Detector(self.path, provider, max_detections=self.images.cap)
 
     def _inputs(self, paths: Sequence[Path]) -> Iterator[Floats]:
         return (self.model.fit.to_network(as_batch(read_image(path))).contiguous().numpy() for path in paths)

@@ -3,19 +3,16 @@
 import contextlib
 import ctypes
 import functools
-import importlib.metadata
-import importlib.util
 import io
 import sys
 from collections.abc import Callable
 
 from yolo_runtime.choices import Provider
 from yolo_runtime.errors import YoloError
+from yolo_runtime.support.packages import INSTALL, importable, installed_version, tensorrt_module
 
 WINDOWS = sys.platform == "win32"
 DRIVER_LIBRARY = "nvcuda.dll" if WINDOWS else "libcuda.so.1"
-TENSORRT_MODULES = ("tensorrt", "tensorrt_rtx")
-INSTALL = "in the yolov3-deploy checkout run: pip install '.[{}]'"
 GPU_ONLY = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
 
 
@@ -24,29 +21,15 @@ def problem(provider: Provider) -> str | None:
     """The cause and the fix, or None where nothing is known to be wrong."""
     checks: dict[Provider, list[Callable[[], str | None]]] = {
         "cpu": [lambda: _missing("onnxruntime", "cpu")],
-        "openvino": [lambda: _missing("openvino", "openvino")],
+        "openvino": [lambda: _missing("openvino", "openvino"), lambda: _missing("onnxruntime", "cpu")],
         "cuda": [lambda: _driver_problem("gpu"), lambda: _missing("onnxruntime", "gpu"), _onnxruntime_problem],
         "fused": [lambda: _driver_problem("gpu"), _triton_problem],
-        "tensorrt": [lambda: _driver_problem("tensorrt"), tensorrt_problem],
+        "tensorrt": [
+            lambda: _driver_problem("tensorrt"),
+            lambda: _missing(tensorrt_module() or "tensorrt", "tensorrt"),
+        ],
     }
     return next(filter(None, (check() for check in checks[provider])), None)
-
-
-def installed_version(distribution: str) -> str | None:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
-def tensorrt_module() -> str | None:
-    """The installed one of TensorRT and TensorRT-RTX, which have the same API."""
-    return next(filter(_importable, TENSORRT_MODULES), None)
-
-
-def tensorrt_problem() -> str | None:
-    """Building an engine needs only this, as TensorRT-RTX builds without a GPU."""
-    return None if tensorrt_module() else f"TensorRT is not installed; {INSTALL.format('tensorrt')}"
 
 
 def _driver_problem(extra: str) -> str | None:
@@ -101,14 +84,7 @@ def _cuda_libraries(major: int) -> list[tuple[str, int, str]]:
 
 
 def _missing(module: str, extra: str) -> str | None:
-    return None if _importable(module) else f"{module.replace('.', '-')} is not installed; {INSTALL.format(extra)}"
-
-
-def _importable(module: str) -> bool:
-    try:
-        return importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:  # its parent package is absent
-        return False
+    return None if importable(module) else f"{module.replace('.', '-')} is not installed; {INSTALL.format(extra)}"
 
 
 def _loads(library: str) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 import pkgutil
+import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -21,6 +22,12 @@ class Traits:
     on_gpu: bool
     parallel_calls: bool  # whether several threads on one Detector raise its rate
     suits: Callable[[ModelInfo], bool]  # whether it may be chosen for this file without being asked for
+
+
+def _suits_openvino(info: ModelInfo) -> bool:
+    """On x86 it is the faster at int8 and at depthwise layers, and onnxruntime at the products of Winograd layers."""
+    has_depthwise = any(layer["kind"] == "convolutional" and layer["groups"] > 1 for layer in info.layers)
+    return platform.machine().lower() in ("x86_64", "amd64") and (info.precision == "int8" or has_depthwise)
 
 
 # With none named, the first that suits the file and works here is chosen.
@@ -46,8 +53,8 @@ PROVIDERS: dict[Provider, Traits] = {
         parallel_calls=False,
         suits=lambda info: info.precision != "int8",  # onnxruntime has no int8 convolution on CUDA
     ),
-    "cpu": Traits("cpu:CpuEngine", "cpu", on_gpu=False, parallel_calls=True, suits=lambda info: True),
-    "openvino": Traits("openvino:OpenVinoEngine", "cpu", on_gpu=False, parallel_calls=False, suits=lambda info: True),
+    "openvino": Traits("cpu.openvino:OpenVinoEngine", "cpu", on_gpu=False, parallel_calls=False, suits=_suits_openvino),
+    "cpu": Traits("cpu.onnxruntime:CpuEngine", "cpu", on_gpu=False, parallel_calls=True, suits=lambda info: True),
 }
 
 

@@ -32,9 +32,13 @@ class Filter:
     def __post_init__(self) -> None:
         check_thresholds(self.conf, self.iou)
 
+    def class_ids(self, names: Sequence[str]) -> list[int]:
+        """Empty for all. A class that is not among `names` is refused."""
+        return class_ids_of(self.classes, names)
+
     def arguments(self, names: Sequence[str]) -> dict[str, Any]:
-        """For any of a `Detector`'s calls. A class that is not among `names` is refused."""
-        return asdict(self) | {"classes": tuple(class_ids_of(self.classes, names))}
+        """For any of a `Detector`'s calls."""
+        return asdict(self) | {"classes": tuple(self.class_ids(names))}
 
 
 @dataclass(frozen=True)

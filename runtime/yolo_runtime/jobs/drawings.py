@@ -7,11 +7,11 @@ from pathlib import Path
 from PIL import Image, PngImagePlugin
 
 from yolo_runtime.draw import draw_array
-from yolo_runtime.engines.diagnosis import installed_version
 from yolo_runtime.frames import Frame, Media
 from yolo_runtime.images import Pixels
 from yolo_runtime.jobs import Result
 from yolo_runtime.support.files import replacing
+from yolo_runtime.support.packages import installed_version
 
 SIGNATURE = "Drawn by yolo-detect"  # in each file's comment, so that a later run can tell it from the user's own
 

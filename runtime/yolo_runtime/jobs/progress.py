@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from yolo_runtime.engines.diagnosis import installed_version
 from yolo_runtime.frames import Media
+from yolo_runtime.support.packages import installed_version
 
 
 @contextmanager

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from yolo_runtime.engines.diagnosis import INSTALL
 from yolo_runtime.errors import YoloError
 from yolo_runtime.frames import Failure, Frame, Media
 from yolo_runtime.images import read_image
+from yolo_runtime.support.packages import INSTALL
 from yolo_runtime.support.threads import map_ahead, start_daemon, usable_cores
 
 if TYPE_CHECKING:

@@ -16,6 +16,7 @@ import click
 
 from yolo_runtime.choices import Provider
 from yolo_runtime.errors import YoloError
+from yolo_runtime.support.packages import INSTALL
 
 P = ParamSpec("P")
 
@@ -110,7 +111,7 @@ def _install_advice(missing: str, extra: str) -> str:
     module = missing.partition(".")[0]
     needed = EXTRA_OF_MODULE.get(module, extra)
     other = " (or '.[gpu]')" if needed == "cpu" else ""
-    return f"{module} is not installed; in the yolov3-deploy checkout run: pip install '.[{needed}]'{other}"
+    return f"{module} is not installed; {INSTALL.format(needed)}{other}"
 
 
 def parse_size(text: str) -> tuple[int, int]:

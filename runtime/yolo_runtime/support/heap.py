@@ -1,6 +1,7 @@
-"""Two requests to glibc's allocator. Elsewhere they do nothing."""
+"""Requests about the process's memory. Where the system has no such thing, they do nothing."""
 
 import ctypes
+import mmap
 import platform
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
@@ -10,6 +11,12 @@ def release_freed_memory() -> None:
     """Give the holes in the heap back to the kernel."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def release_mapped_pages(mapped: memoryview) -> None:
+    """Let go of the pages of a mapped file that have been read. They come back if they are read again."""
+    if isinstance(mapped.obj, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        mapped.obj.madvise(mmap.MADV_DONTNEED)
 
 
 def keep_freed_memory() -> None:

@@ -1,5 +1,6 @@
 """Just enough of protobuf's wire format to find things in an ONNX file without the onnx package or a copy of it."""
 
+import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -43,12 +44,25 @@ def text(message: memoryview, number: int) -> str:
     return bytes([b"", *contents(message, number)][-1]).decode()
 
 
+def integers(message: memoryview, number: int) -> list[int]:
+    """A repeated field of non-negative integers, packed or not."""
+    values = []
+    for packed in contents(message, number):
+        position = 0
+        while position < len(packed):
+            value, position = _read_varint(packed, position)
+            values.append(value)
+    return values
+
+
 def heading(number: int, length: int) -> bytes:
     """What precedes `length` bytes of a field."""
     return _varint(8 * number + BYTES) + _varint(length)
 
 
-def encode(number: int, content: bytes | str | int) -> bytes:
+def encode(number: int, content: bytes | str | int | float) -> bytes:
+    if isinstance(content, float):
+        return _varint(8 * number + FIXED_32) + struct.pack("<f", content)
     if isinstance(content, int):
         return _varint(8 * number + VARINT) + _varint(content)
     data = content.encode() if isinstance(content, str) else content

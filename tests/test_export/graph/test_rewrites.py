@@ -6,14 +6,20 @@ import numpy as np
 import onnx
 import pytest
 
-from support import assert_same, frame
+from support import assert_same, conv, frame, head, net
+from yolo_export import ExportOptions, export_onnx
 from yolo_export.graph import rewrites
 from yolo_export.graph.assemble import runnable
 from yolo_export.graph.editing import tidy
 from yolo_export.graph.trace import trace_network
 from yolo_export.graph.winograd import POINTS, Plan, transforms, use_winograd
 from yolo_runtime import Detector
+from yolo_runtime.detections import unpad
+from yolo_runtime.engines.cpu.winograd import enlarged_kernels
+from yolo_runtime.engines.onnx_file import OnnxFile
 from yolo_runtime.engines.sessions import open_session
+from yolov3.cfg import parse_cfg
+from yolov3.synthetic.seeded import seeded_model
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +64,22 @@ def test_winograd(traced, tile, stream_weights):
     assert counts["Conv"] == 3  # the two strided ones, and the pointwise one that follows the first
 
 
+def test_the_default_plan_gives_pytorchs_boxes_on_every_cpu_runtime(tmp_path):
+    """One layer of each kind that the plan picks, which takes maps of a real size."""
+    layers = conv(128, 3, 4) + conv(128) + conv(256, 1, 2) + conv(256) + conv(512, 1, 2) + conv(512) + head("0,1,2")
+    model = seeded_model(parse_cfg(net(160, 160, "channels=3\nletter_box=1") + layers, ""))
+    path = export_onnx(model, tmp_path / "a.onnx", ExportOptions(target="cpu")).path
+    kernels = enlarged_kernels(OnnxFile(path)).values()
+    assert [kernel.shape for kernel in kernels] == [(36, 128, 128), (36, 256, 256), (16, 512, 512)]
+    picture = frame(1, 200, 130)
+    expected = model.detect(picture)
+    for provider in ("cpu", "openvino"):
+        assert_same(Detector(path, provider)(picture), expected)
+    thresholds = {"conf": np.array(0.25, np.float32), "iou": np.array(0.45, np.float32)}
+    (scores,) = open_session(path).run(["scores"], {"images": picture[None]} | thresholds)  # it enlarges them itself
+    assert scores[0, : len(expected)].tolist() == pytest.approx(expected.scores.tolist(), abs=1e-4) != []
+
+
 def test_winograd_leaves_narrow_layers_alone(traced):
     assert rewritten(traced, use_winograd)[0] == Counter(node.op_type for node in traced)
 
@@ -74,4 +96,6 @@ def test_the_transforms_compute_a_correlation(tile):
 def test_large_frames_are_gathered_with_the_same_result(small, small_onnx, size):
     assert [node.op_type for node in onnx.load(small_onnx).graph.node].count("If") == 1
     picture = frame(1, *size)
-    assert_same(Detector(small_onnx, "cpu")(picture), small.detect(picture))
+    thresholds = {"conf": np.array(0.25, np.float32), "iou": np.array(0.45, np.float32)}
+    outputs = open_session(small_onnx).run(None, {"images": picture[None]} | thresholds)
+    assert_same(unpad(outputs, [])[0], small.detect(picture))

@@ -15,6 +15,8 @@ from yolo_export.graph.trace import trace_network
 from yolo_export.int8.quantise import equalise, hidden_convolutions, observe, quantised
 from yolo_export.options import ExportOptions
 from yolo_runtime import Detector, YoloError
+from yolo_runtime.engines.cpu.openvino_int8 import fuse_activations
+from yolo_runtime.engines.onnx_file import OnnxFile
 from yolo_runtime.engines.sessions import open_session, session_options
 from yolov3.cfg import parse_cfg
 from yolov3.data.formats import load_dataset
@@ -56,7 +58,11 @@ def test_the_network_comes_back_out_of_an_int8_file(int8, shapes_run):
         assert (ours - theirs).abs().mean() < 0.1 * theirs.std()
 
 
-def test_openvino_runs_the_same_file(int8, shapes):
+def test_openvino_runs_the_same_file_with_each_activation_fused(int8, shapes):
+    file = OnnxFile(int8("cpu"))
+    fuse_activations(file)
+    makers = file.makers()
+    assert {makers[node.inputs[0]].op_type for node in file.nodes if node.op_type == "LeakyRelu"} == {"Conv"}
     ap50 = [evaluate(int8("cpu"), load_dataset(shapes), provider=provider).ap50 for provider in ("cpu", "openvino")]
     assert ap50[1] == pytest.approx(ap50[0], abs=0.02)
 

@@ -13,7 +13,6 @@ pytest.importorskip("cuda.bindings")
 
 from support import EVERY_KIND
 from yolo_export.description import layer_table
-from yolo_runtime.engines.diagnosis import installed_version
 from yolo_runtime.engines.gpu.driver import Chip
 from yolo_runtime.engines.gpu.fused import kernel_cache
 from yolo_runtime.engines.gpu.fused.header import Header
@@ -21,6 +20,7 @@ from yolo_runtime.engines.gpu.fused.launches import Launch, Pointer, share_memor
 from yolo_runtime.engines.gpu.fused.layers import Network
 from yolo_runtime.engines.gpu.fused.plan import Plan, Program
 from yolo_runtime.engines.gpu.fused.weights import Weights
+from yolo_runtime.support.packages import installed_version
 from yolov3.cfg import parse_cfg
 from yolov3.cfg.architectures import architecture
 

@@ -12,6 +12,7 @@ from yolo_runtime.engines.gpu import tensorrt_build
 from yolo_runtime.engines.gpu.tensorrt_build import EngineCache, Profile
 from yolo_runtime.engines.sessions import ort
 from yolo_runtime.metadata import read_info
+from yolo_runtime.support import packages
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,8 @@ def test_each_fault_gets_its_cause_and_fix(monkeypatch, provider, missing, insta
 
     available = [] if missing == "provider" else ["CUDAExecutionProvider"]
     monkeypatch.setattr(diagnosis, "_loads", lambda name: name != missing)
-    monkeypatch.setattr(diagnosis, "_importable", lambda name: name not in missing.split())
+    for module in (diagnosis, packages):
+        monkeypatch.setattr(module, "importable", lambda name: name not in missing.split())
     monkeypatch.setattr(diagnosis, "installed_version", installed.get)
     monkeypatch.setattr(ort, "get_available_providers", lambda: available)
     monkeypatch.setattr(ort, "preload_dlls", lambda: None)
@@ -58,9 +60,12 @@ def test_each_fault_gets_its_cause_and_fix(monkeypatch, provider, missing, insta
         ("tensorrt", "fp16", ["tensorrt"], "fused"),
         ("tensorrt", "int8", ["tensorrt", "openvino"], "cpu"),
         ("cpu", "int8", ["openvino"], "cpu"),
+        ("cpu", "int8", [], "openvino"),
+        ("cpu", "fp32", ["cuda"], "cpu"),
     ],
 )
 def test_the_fastest_that_works_is_chosen(small_onnx, monkeypatch, target, precision, broken, chosen):
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
     monkeypatch.setattr(providers, "problem", lambda name: "broken" if name in broken else None)
     assert providers.choose_provider(None, replace(read_info(small_onnx), target=target, precision=precision)) == chosen
 

@@ -8,10 +8,10 @@ import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from yolo_runtime.engines.diagnosis import tensorrt_module, tensorrt_problem
 from yolo_runtime.errors import YoloError
 from yolo_runtime.metadata import ModelInfo
 from yolo_runtime.support.files import cache_folder, replacing
+from yolo_runtime.support.packages import tensorrt_module
 
 log = logging.getLogger("yolo")
 USUAL_FRAME = (720, 1280)
@@ -44,9 +44,7 @@ class Profile(NamedTuple):
 @functools.cache
 def load_tensorrt() -> tuple[Any, Any]:
     """The module, and the one logger that it takes for the life of the process."""
-    if cause := tensorrt_problem():
-        raise YoloError(f"provider tensorrt: {cause}")
-    trt = importlib.import_module(str(tensorrt_module()))
+    trt = importlib.import_module(tensorrt_module() or "tensorrt")
     if trt.__name__ == "tensorrt" and int(trt.__version__.partition(".")[0]) < 10:
         raise YoloError(f"provider tensorrt: version {trt.__version__} is too old; install TensorRT 10 or later")
     return trt, trt.Logger(trt.Logger.ERROR)

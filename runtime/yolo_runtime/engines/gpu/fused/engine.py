@@ -19,7 +19,7 @@ from yolo_runtime.engines.gpu.fused.layers import Network
 from yolo_runtime.engines.gpu.fused.plan import RESULT_FIELDS, Plan, Program
 from yolo_runtime.engines.gpu.fused.weights import Weights
 from yolo_runtime.engines.gpu.slots import Buffers, Slot, Upload
-from yolo_runtime.engines.onnx_file import read_initializers
+from yolo_runtime.engines.onnx_file import OnnxFile
 from yolo_runtime.engines.self_check import check_engine
 from yolo_runtime.errors import YoloError
 from yolo_runtime.metadata import ModelInfo
@@ -163,7 +163,7 @@ class FusedEngine(GpuEngine):
     def _upload_weights(self) -> Memory:
         weights = self._program.weights
         memory = Memory(self.gpu, weights.size)
-        for offset, array in weights.arrays(read_initializers(self.path)):
+        for offset, array in weights.arrays(OnnxFile(self.path).raw_data):
             self.uploads.upload(memory.address + offset, array)
             self.uploads.wait()
         return memory

@@ -12,10 +12,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from yolo_runtime.engines.diagnosis import installed_version
 from yolo_runtime.engines.gpu.fused.launches import Variant
 from yolo_runtime.errors import YoloError
 from yolo_runtime.support.files import cache_folder, replacing
+from yolo_runtime.support.packages import installed_version
 
 log = logging.getLogger("yolo")
 SOURCES = ("kernels.py", "nms_kernels.py", "compiler.py", "launches.py")

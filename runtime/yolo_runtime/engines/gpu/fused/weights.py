@@ -1,7 +1,7 @@
 """The one block of constants that every shape's plan shares, and the layouts that the kernels read them in."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from yolo_runtime.engines.gpu.fused.layers import Channels, Layer
 from yolo_runtime.errors import YoloError
 from yolo_runtime.placement import GREY
 
-Initializers = Mapping[str, memoryview]
+Initializers = Callable[[str], memoryview | None]  # the file's bytes for a name
 Fill = Callable[[NDArray[Any], Initializers], None]  # writes a constant into an array of zeros
 FILTER_MULTIPLE = 128  # the widest tile, so that no load of weights needs a mask
 
@@ -84,6 +84,7 @@ def _read_kernel(layer: Layer, initializers: Initializers) -> NDArray[np.float16
 
 
 def _read(name: str, shape: tuple[int, ...], initializers: Initializers) -> NDArray[np.float16]:
-    if len(initializers.get(name, b"")) != 2 * math.prod(shape):
+    data = initializers(name)
+    if data is None or len(data) != 2 * math.prod(shape):
         raise YoloError(f"{name}: the file has no such fp16 weights, so another tool has changed it; export it again")
-    return np.frombuffer(initializers[name], "<f2").reshape(shape)
+    return np.frombuffer(data, "<f2").reshape(shape)

@@ -1,0 +1,94 @@
+"""OpenVINO on the CPU, running the same file at the file's own precision."""
+
+import functools
+import importlib
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from numpy.typing import NDArray
+
+from yolo_runtime.engines.cpu.openvino_int8 import drop_spare_channels, fuse_activations
+from yolo_runtime.engines.cpu.staged import FITTED, PIXELS, StagedEngine
+from yolo_runtime.engines.engine import Arrays, Request
+from yolo_runtime.engines.hot_shapes import HotShapes
+from yolo_runtime.engines.onnx_file import OnnxFile
+from yolo_runtime.errors import YoloError
+
+CONVERTER = "openvino.tools.ovc"
+
+
+def import_openvino() -> Any:
+    """Import it without its model converter, which is optional and sends a usage event when imported."""
+    if "openvino" in sys.modules:
+        return sys.modules["openvino"]
+    sys.modules[CONVERTER] = None  # type: ignore[assignment]
+    try:
+        return importlib.import_module("openvino")
+    finally:
+        del sys.modules[CONVERTER]
+
+
+def compile_options(threads: int | None = None) -> dict[str, object]:
+    # Left alone, OpenVINO computes fp32 models in bf16 wherever the CPU has it.
+    options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
+    return options | ({"INFERENCE_NUM_THREADS": threads} if threads else {})
+
+
+class OpenVinoEngine(StagedEngine):
+    """The first shape and those that repeat are compiled for, and the rest share a slower model of free sizes.
+
+    One request uses every core, so calls from several threads take turns at the network.
+    """
+
+    def adapt(self, file: OnnxFile) -> None:
+        if self.info.precision == "int8" and self.info.target == "cpu":
+            drop_spare_channels(file, PIXELS)
+            fuse_activations(file)
+
+    def load_network(self, model: bytes) -> None:
+        self._core = import_openvino().Core()
+        self._lock = threading.Lock()
+        self._fixed = HotShapes[Any]()
+        self._general: Any = None
+        self._is_first = True
+        with self._refusing():
+            self._model = self._core.read_model(model)
+
+    def warm(self, request: Request) -> None:
+        shape = self.fit(request).shape
+        with self._lock:
+            self._fixed.require(shape, functools.partial(self._compile, shape))
+        self.run(request)
+
+    @contextmanager
+    def network(self, fitted: NDArray[Any]) -> Iterator[Arrays]:
+        with self._lock:
+            compiled = self._compiled_for(fitted.shape)
+            compiled.infer({FITTED: fitted} | self.kernels, share_inputs=True, share_outputs=True)
+            yield [tensor.data for tensor in compiled.output_tensors]
+
+    def _compiled_for(self, shape: tuple[int, ...]) -> Any:
+        look_up = self._fixed.require if self._is_first else self._fixed.get
+        self._is_first = False
+        if compiled := look_up(shape, functools.partial(self._compile, shape)):
+            return compiled
+        self._general = self._general or self._compile(None)
+        return self._general
+
+    def _compile(self, shape: tuple[int, ...] | None) -> Any:
+        with self._refusing():
+            model = self._model.clone()
+            if shape:
+                model.reshape({FITTED: list(shape)})
+            return self._core.compile_model(model, "CPU", compile_options(self.threads)).create_infer_request()
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            cause = " ".join(str(error).split())[-300:]
+            raise YoloError(f"{self.path}: OpenVINO cannot load it ({cause}); use the cpu provider") from error
