@@ -195,7 +195,9 @@ def _onnx_file(path: Path) -> _Subject:
     info = read_info(path)
 
     def start(options: _Options, cap: int) -> Detect:
-        lifted = max(cap, info.max_detections) if cap > MAX_DETECTIONS else None
+        # A file with a low cap of its own is scored as it will run, and warns when it reaches that cap.
+        keeps_own = cap <= MAX_DETECTIONS and info.max_detections < MAX_DETECTIONS
+        lifted = None if keeps_own else max(cap, info.max_detections)
         detector = Detector(path, options.provider, max_detections=lifted)
         if options.tile:
             return lambda frames: (detector.tiled(frame, options.conf, options.iou) for frame in frames)

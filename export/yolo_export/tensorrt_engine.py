@@ -23,7 +23,9 @@ def export_engine(
     profile = Profile.covering(info, batch, frame[1], frame[0])
     cause = problem("tensorrt")
     if cause and output is None:
-        raise YoloError(f"provider tensorrt: {cause}. TensorRT-RTX builds with no GPU, if you pass -o FILE")
+        raise YoloError(
+            f"{cause.partition(';')[0]}; to build with no GPU, pip install tensorrt-rtx-cu13 and pass -o FILE"
+        )
     if cause:
         engine = build_engine(read_model(path), info, profile, path)
     else:

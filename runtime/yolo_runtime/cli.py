@@ -48,7 +48,8 @@ class _Tally:
     def line(self, seconds: float, provider: Provider) -> str:
         frames = "1 frame" if self.frames == 1 else f"{self.frames} frames"
         failed = f"; {self.failures} unreadable" if self.failures else ""
-        return f"{self.detections} detections in {frames}, {self.frames / seconds:.1f} frames/s on {provider}{failed}"
+        detections = "1 detection" if self.detections == 1 else f"{self.detections} detections"
+        return f"{detections} in {frames}, {self.frames / seconds:.1f} frames/s on {provider}{failed}"
 
     @property
     def exit_status(self) -> int:
@@ -65,7 +66,7 @@ class _Tally:
 @click.option(
     "--iou", type=float, help="Drop boxes that overlap a better one by more than this.  [default: the file's]"
 )
-@click.option("--classes", default="", metavar="A,B", help="Keep only these class names or ids.")
+@click.option("--classes", multiple=True, metavar="A,B", help="Keep only these class names or ids.")
 @click.option("--agnostic", is_flag=True, help="Drop a box that overlaps a better one of any class.")
 @click.option("--tile", is_flag=True, help="Find small objects in large frames, by detecting on overlapping tiles.")
 @click.option("--every", default=1, metavar="N", help="Use only every Nth frame of a video or stream.")
@@ -83,7 +84,7 @@ def main(
     draw: Path | None,
     conf: float | None,
     iou: float | None,
-    classes: str,
+    classes: tuple[str, ...],
     agnostic: bool,
     tile: bool,
     every: int,
@@ -93,7 +94,7 @@ def main(
     parquet: str | None,
 ) -> None:
     """Find objects in images, folders, globs, video files, cameras (0, 1...) and URLs. Live sources run together."""
-    keep = Filter(conf, iou, [name for name in classes.split(",") if name.strip()], agnostic)
+    keep = Filter(conf, iou, [name for name in ",".join(classes).split(",") if name.strip()], agnostic)
     pace = Pace(every, reconnect)
     if not ray and not parquet:
         outputs = Outputs(Path(json_out) if json_out else None, coco, draw)

@@ -51,6 +51,8 @@ class Detections:
     def __getitem__(self, index: slice | list[int] | NDArray[Any]) -> "Detections": ...
     def __getitem__(self, index: Any) -> "Detection | Detections":
         """A number gives one row. A slice, a mask or a list of numbers gives those rows, as numpy would."""
+        if isinstance(index, bool | np.bool_):  # what comparing `names`, which is a list, gives
+            raise YoloError("Detections: True or False is not a mask; to pick classes, use found.only([name])")
         if isinstance(index, int | np.integer):
             return next(iter(self[[int(index)]]))
         return replace(self, boxes=self.boxes[index], scores=self.scores[index], class_ids=self.class_ids[index])

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import numbers
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -55,9 +56,10 @@ class Detector:
             )
         self.max_detections = self.info.max_detections if max_detections is None else max_detections
         check_max_detections(self.max_detections)
+        threads = None if threads in (None, 0) else _count("threads", threads)
         options = EngineOptions(self.path, self.info, self.max_detections, threads, device)
         self._holder = EngineHolder(provider, options)
-        self._cap_reported = False
+        self._cap_reported = max_detections is not None  # a caller who sets the cap knows of it
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the path and the options, and opens the file again."""
@@ -177,18 +179,17 @@ class Detector:
     def warm(self, height: int, width: int, batch: int = 1) -> None:
         """Build now whatever frames of this size would wait for later: a compiled model, buffers or a CUDA graph."""
         engine = self._engine
-        frame = self._accept(np.broadcast_to(np.uint8(128), (max(0, height), max(0, width), 3)))
+        frame = self._accept(np.broadcast_to(np.uint8(128), _frame_shape(height, width)))
         engine.warm(
             Request(
-                [frame] * max(1, min(batch, 1 if self.info.frame else engine.max_batch)),
+                [frame] * min(_count("batch", batch), 1 if self.info.frame else engine.max_batch),
                 self._selection(None, None, (), False),
             )
         )
 
     def frame_buffer(self, height: int, width: int) -> Pixels:
         """An array for a decoder to fill. On a GPU provider it is pinned, so the GPU reads it with no host copy."""
-        check_shape((height, width, 3), "uint8")
-        return self._engine.frame_buffer(height, width)
+        return self._engine.frame_buffer(*_frame_shape(height, width)[:2])
 
     @property
     def _engine(self) -> Engine:
@@ -204,8 +205,7 @@ class Detector:
                 f"{self.path}: its thresholds are fixed at conf {info.conf:g} and iou {info.iou:g}, so only conf can "
                 "rise; export it again without --fixed-thresholds"
             )
-        class_ids = tuple(class_ids_of(classes, info.names)) if classes != () else ()
-        return Selection(conf, iou, class_ids, agnostic)
+        return Selection(conf, iou, tuple(class_ids_of(classes, info.names)), agnostic)
 
     def _consecutive_batches(self, frames: Iterable[Any], batch: int) -> Iterator[list[Input]]:
         engine = self._engine
@@ -227,7 +227,11 @@ class Detector:
         if is_one or not isinstance(frames, Iterable):
             raise YoloError("frames: this is one frame; put it in a list, or call the detector with it")
         copies = held and not isinstance(frames, Sequence | np.ndarray)
-        for frame in map(self._accept, frames):
+        for index, given in enumerate(frames):
+            try:
+                frame = self._accept(given)
+            except YoloError as error:
+                raise YoloError(f"frames[{index}]: {str(error).removeprefix('frame: ')}") from error
             if copies and isinstance(frame.pixels, np.ndarray):
                 frame = Input(frame.pixels.copy(), frame.bgr)
             yield frame
@@ -242,12 +246,8 @@ class Detector:
             accepted = Input(on_device, self.bgr)
         else:
             accepted = Input(as_pixels(frame), self.bgr and hasattr(frame, "__array__"))  # files decode to RGB
-        height, width = accepted.size
-        if self.info.frame not in (None, [width, height]):
-            only = " x ".join(map(str, self.info.frame or ()))
-            raise YoloError(
-                f"frame: it is {width} x {height}, but {self.path} takes only {only}; export without --frame"
-            )
+        if cause := self.info.size_refusal(*accepted.size):
+            raise YoloError(f"frame: {cause}")
         return accepted
 
     def _reported(self, found: list[Detections]) -> list[Detections]:
@@ -258,10 +258,23 @@ class Detector:
         return found
 
 
+def _count(name: str, value: Any) -> int:
+    """Whole floats will do, as OpenCV gives a video's size in those."""
+    if not isinstance(value, numbers.Real) or not float(value).is_integer() or value < 1:
+        raise YoloError(f"{name}: {value!r} is not a whole number of 1 or more")
+    return int(float(value))
+
+
+def _frame_shape(height: int, width: int) -> tuple[int, int, int]:
+    shape = _count("height in pixels", height), _count("width in pixels", width), 3
+    check_shape(shape, "uint8")
+    return shape
+
+
 def check_thresholds(conf: float | None, iou: float | None) -> None:
     for name, value in (("conf", conf), ("iou", iou)):
-        if value is not None and not 0 <= value <= 1:
-            raise YoloError(f"{name}: {value} is out of range; use a fraction from 0 to 1")
+        if value is not None and (isinstance(value, str) or not 0 <= value <= 1):
+            raise YoloError(f"{name}: {value!r} is out of range; use a fraction from 0 to 1")
 
 
 def check_max_detections(count: int) -> None:

@@ -113,6 +113,8 @@ def check_shape(shape: tuple[int, ...], dtype: str) -> None:
     if len(shape) != 3 or shape[2] != 3:
         if len(shape) == 4:
             way = "pass several frames to Detector.batch"
+        elif len(shape) == 1:
+            way = "for an encoded image pass frame.tobytes()"
         elif len(shape) == 3 and shape[0] in (1, 3):
             way = "for channels-first data pass frame.transpose(1, 2, 0)"
         else:
@@ -136,7 +138,7 @@ def _refusing_damage(name: str) -> Iterator[None]:
         yield
     except Image.DecompressionBombError as error:
         raise YoloError(f"{name}: over the limit of {MAX_PIXELS:,} pixels; shrink it or cut it into tiles") from error
-    except FileNotFoundError as error:
+    except (FileNotFoundError, IsADirectoryError) as error:
         raise YoloError(f"{name}: no such file; check the path") from error
     except UnidentifiedImageError as error:
         raise YoloError(f"{name}: not an image in a known format; convert it to JPEG or PNG") from error

@@ -59,6 +59,13 @@ class ModelInfo:
             return Placement(self.height, self.width)
         return letterbox((height, width), (self.height, self.width), self.stride)
 
+    def size_refusal(self, height: int, width: int) -> str | None:
+        """Why the graph cannot take a frame of this size, if it cannot."""
+        if self.frame is None or self.frame == [width, height]:
+            return None
+        only = " x ".join(map(str, self.frame))
+        return f"it is {width} x {height}, but the model takes only {only}; resize it, or export without --frame"
+
     def entries(self) -> dict[str, str]:
         return {FORMAT_KEY: str(FORMAT)} | {key: json.dumps(value) for key, value in asdict(self).items()}
 

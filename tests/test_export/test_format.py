@@ -44,12 +44,16 @@ def test_fixed_thresholds_leave_one_input_and_are_the_defaults(exported, small, 
     assert invoke(detect, path, tmp_path / "a.png", "--json", "-").stdout.count('"score"') == len(expected)
 
 
-def test_a_fixed_frame_file_takes_that_size_alone(exported, small):
+def test_a_fixed_frame_file_takes_that_size_alone(exported, small, tmp_path):
     detector = Detector(exported(frame=(160, 120)))
     for seed, found in enumerate(detector.batch([frame(0), frame(1)])):
         assert_same(found, small.detect(frame(seed)))
     with pytest.raises(YoloError, match=r"it is 120 x 160, but .* takes only 160 x 120"):
         detector(frame(0, 120, 160))
+    Image.fromarray(frame(0, 120, 160)).save(tmp_path / "a.png")
+    Image.fromarray(frame()).save(tmp_path / "b.png")
+    done = invoke(detect, detector.path, tmp_path)
+    assert done.exit_code == 1 and "a.png: it is 120 x 160" in done.stderr and "b.png: " in done.stdout
 
 
 def test_a_plain_file_has_only_common_operators_at_the_opset_asked_for(tmp_path):

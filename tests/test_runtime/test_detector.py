@@ -51,7 +51,7 @@ def test_the_order_of_frame_sizes_changes_nothing(detector, small, first):
 def test_classes_are_picked_before_the_cap_and_the_cap_can_be_lifted(detector, small):
     boxes, scores = small.decoded(FRAMES[0])
     rarest = int(np.bincount(detector(FRAMES[0], 0, 0.9).class_ids, minlength=3).argmin())
-    alone = scores * (np.arange(3) == rarest).astype(np.float32)
+    alone = scores.numpy() * (np.arange(3) == rarest).astype(np.float32)
     expected = [scores[pair].item() for pair in plain_nms(boxes, alone, 0.001, 0.9)]
     assert detector(FRAMES[0], 0.001, 0.9, classes=NAMES[rarest]).scores.tolist() == pytest.approx(expected, abs=1e-4)
     for cap in (3, 400):
@@ -200,6 +200,22 @@ def test_bad_thresholds_and_a_lone_frame_as_a_batch_are_refused(small_onnx):
         lambda: detector.batch(FRAMES[0]),
     ):
         with pytest.raises(YoloError):
+            call()
+
+
+def test_slips_in_the_arguments_are_named_or_understood(small_onnx):
+    detector = Detector(small_onnx, "cpu")
+    found = detector(FRAMES[0])
+    assert detector.frame_buffer(120.0, 160.0).shape == (120, 160, 3)
+    assert_same(detector(FRAMES[0], classes=np.array([0, 2])), found.only([0, 2]))
+    for call, message in [
+        (lambda: found[found.names == "square"], "not a mask"),
+        (lambda: detector.batch([FRAMES[0], b"cut"]), r"frames\[1\]: not an image"),
+        (lambda: detector(FRAMES[0], conf="0.3"), "fraction"),
+        (lambda: detector.warm(120, 160, batch=-1), "whole number"),
+        (lambda: Detector(small_onnx, threads=-1), "whole number"),
+    ]:
+        with pytest.raises(YoloError, match=message):
             call()
 
 

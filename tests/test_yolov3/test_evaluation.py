@@ -10,11 +10,12 @@ import pytest
 from PIL import Image
 
 from support import DATA, NAMES, ROOT, frame, invoke, needs_data, run
-from yolo_runtime import Detector, YoloError
+from yolo_runtime import Detections, Detector, YoloError
 from yolo_runtime.cli import main as detect
 from yolov3 import evaluate, load_dataset, save_darknet
 from yolov3.cli.evaluate import main
 from yolov3.evaluation import predict
+from yolov3.scoring import score
 
 FORMAT_1 = ROOT / "tests/fixtures/format-1"
 
@@ -209,3 +210,11 @@ def test_no_output_replaces_a_label_file(tmp_path):
     labels = write_folder(tmp_path, range(2)) / "0.txt"
     assert "also an input" in invoke(main, FORMAT_1 / "model.onnx", tmp_path, "--json", labels).stderr
     assert labels.read_text() == "0 .5 .5 .4 .4"
+
+
+def test_no_threshold_is_recommended_that_would_hide_every_hit(shapes):
+    dataset = load_dataset(shapes)
+    samples = dataset.split("val")
+    found = [Detections(s.boxes, np.full(len(s.boxes), 0.008, np.float32), s.class_ids, dataset.names) for s in samples]
+    scores = score(samples, found, dataset.names)
+    assert scores.ap50 == pytest.approx(1) and scores.best_conf < 0.008

@@ -100,6 +100,10 @@ def _score(
         if rest:
             click.echo(f"\n{one.model}")
         _print(one.scores)
+    for other in rest:
+        ap = 100 * (other.scores.ap - first.scores.ap)
+        ap50 = 100 * (other.scores.ap50 - first.scores.ap50)
+        click.echo(f"\n{other.model} minus {first.model}: AP {ap:+.1f}, AP50 {ap50:+.1f}")
     if json_path:
         record = asdict(first.scores) | ({"against": asdict(rest[0].scores)} if rest else {})
         write_text(json_path, json.dumps(record, default=lambda array: array.round(4).tolist()) + "\n")
@@ -122,7 +126,8 @@ def _print(scores: Scores) -> None:
     boxes = sum(one.boxes for one in scores.classes)
     rows.append(("all", boxes, *_points(scores.ap, scores.ap50, scores.ap75)))
     print_table(("class", "boxes", "AP", "AP50", "AP75"), rows)
-    click.echo(f"{scores.images} images; the best F1 is {scores.best_f1:.3f}, at --conf {scores.best_conf:g}")
+    advice = f"at --conf {scores.best_conf:g}" if scores.best_f1 else "as no hit scores over 0.01; train for longer"
+    click.echo(f"{scores.images} images; the best F1 is {scores.best_f1:.3f}, {advice}")
 
 
 def _points(*fractions: float) -> list[str]:

@@ -70,6 +70,7 @@ def score(
     f1 = counts.mean(counts.f1)
     best = np.flatnonzero(f1 >= f1.max() - 1e-9)
     best_conf = float(thresholds[best[len(best) // 2]])  # the middle of a plateau is the safest
+    best_conf = best_conf if f1.any() else conf
     return Scores(len(samples), *averages(precision[..., present]), float(f1.max()), best_conf, classes)
 
 

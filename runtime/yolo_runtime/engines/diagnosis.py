@@ -36,7 +36,7 @@ def _driver_problem(extra: str) -> str | None:
     if not _loads(DRIVER_LIBRARY):
         return (
             f"there is no NVIDIA driver ({DRIVER_LIBRARY}); install one until `nvidia-smi` works "
-            "(in Docker, add --gpus all), or use the cpu provider"
+            f"(in Docker, add --gpus all) and the {extra} extra, or use the cpu provider"
         )
     if missing := _missing("cuda.bindings", extra):
         return missing

@@ -104,7 +104,7 @@ class _Job:
         waiting: deque[Frame | Failure] = deque()
 
         def pixels() -> Iterator[Pixels]:
-            for item in items:
+            for item in self._of_usable_size(items):
                 waiting.append(item)
                 if isinstance(item, Frame):
                     yield self._as_expected(item)
@@ -114,6 +114,16 @@ class _Job:
                 yield item
             yield _result(item, found)
         yield from (item for item in waiting if isinstance(item, Failure))
+
+    def _of_usable_size(self, items: Iterable[Frame | Failure]) -> Iterator[Frame | Failure]:
+        """A source whose frames a `--frame` file cannot take is reported once, and the others go on."""
+        refused = None
+        for item in items:
+            if isinstance(item, Failure) or not (cause := self.detector.info.size_refusal(*item.pixels.shape[:2])):
+                yield item
+            elif item.source is not refused:
+                refused = item.source
+                yield Failure(item.source, f"{item.source.label}: {cause}")
 
     def together(self, frames: list[Frame]) -> list[Result]:
         pixels = [self._as_expected(frame) for frame in frames]

@@ -116,6 +116,11 @@ def test_the_class_filter_takes_names_and_ids(small_onnx, photos):
     assert every.capped and len(result.found) > len(wanted)  # circles no longer use up the cap
 
 
+def test_classes_may_be_given_more_than_once(small_onnx, photos):
+    printed = invoke(main, small_onnx, "in/a.PNG", "--conf", 0.02, "--classes", "circle", "--classes", "square").stdout
+    assert "circle" in printed and "square" in printed and "triangle" not in printed
+
+
 def test_a_photo_with_a_videos_extension_is_still_a_photo(photos):
     shutil.copy("in/a.PNG", "a.mp4")
     assert [(source.kind, source.name) for source in list_sources(["a.mp4", "0"])] == [
