@@ -1,7 +1,11 @@
 """Where a frame lands on the network's input. The traced fit and the `fused` provider both ask here."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 GREY = (77 / 256, 150 / 256, 29 / 256)  # Darknet's weights for red, green and blue
 Pick = Callable[[int, int], int]
@@ -40,3 +44,15 @@ def letterbox(
     top = spare_rows // 2
     left = spare_columns // 2
     return Placement(height, width, top, left, spare_rows - top, spare_columns - left)
+
+
+@functools.lru_cache(maxsize=64)
+def rows_read(height: int, resized_height: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    """The two rows that each resized row reads, side by side, and the weight of each second one.
+
+    In integers, as the `fused` kernels' `taps` is, so that both pick the very same rows.
+    """
+    positions = np.maximum((2 * np.arange(resized_height, dtype=np.int64) + 1) * height - resized_height, 0)
+    first, remainder = np.divmod(positions, 2 * resized_height)
+    rows = np.stack([first, np.minimum(first + 1, height - 1)], 1).ravel()
+    return rows, (remainder / (2 * resized_height)).astype(np.float32)

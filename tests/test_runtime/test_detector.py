@@ -72,7 +72,15 @@ def test_opencvs_fit_is_pytorchs(small, small_onnx, grey):
     info = replace(read_info(small_onnx), channels=1 if grey else 3)
     reference = replace(small.fit, grey=grey)
     rng = np.random.default_rng(0)
-    for size in [(720, 1280), (960, 960), (96, 96), (480, 30), *rng.integers(1, 700, (12, 2)).tolist()]:
+    for size in [
+        (720, 1280),
+        (960, 960),
+        (288, 288),
+        (180, 320),
+        (96, 96),
+        (480, 30),
+        *rng.integers(1, 700, (12, 2)).tolist(),
+    ]:
         picture = rng.integers(0, 256, (*size, 3), np.uint8)
         expected = 255 * reference.to_network(as_batch(picture)).permute(0, 2, 3, 1).numpy()
         for precision, levels in (("fp32", 0.03), ("int8", 1.5)):

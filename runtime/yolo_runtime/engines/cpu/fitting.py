@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from yolo_runtime.engines.engine import Input
 from yolo_runtime.metadata import ModelInfo
-from yolo_runtime.placement import GREY
+from yolo_runtime.placement import GREY, rows_read
 
-MOST_FLOAT_PIXELS = 1_300_000  # past this, the file's own fit is faster: it converts only the pixels that it reads
+PICKING_RATIO = 6  # of heights; from here, picking out the rows that are read beats converting them all to floats
 STRIP_BYTES = 480_000
 GREY_MIX = np.array([GREY], np.float32)
 
@@ -28,9 +28,6 @@ class OpenCvFit:
         self._fill = round(255 * info.fill) if self.dtype == np.uint8 else 255 * info.fill
         self._arrays = threading.local()
 
-    def suits(self, height: int, width: int) -> bool:
-        return height * width <= MOST_FLOAT_PIXELS or self.dtype == np.uint8
-
     def __call__(self, frames: Sequence[Input]) -> NDArray[Any]:
         """(batch, rows, columns, channels), for frames of one size. It lasts until this thread's next call."""
         height, width = frames[0].size
@@ -40,13 +37,33 @@ class OpenCvFit:
         right = at.left + at.width
         for border in (fitted[:, : at.top], fitted[:, bottom:], fitted[:, :, : at.left], fitted[:, :, right:]):
             border.fill(self._fill)
-        count = _strip_count(height, at.height, 3 * width * self.dtype.itemsize)
+        resize = (
+            self._by_picked_rows if self.dtype != np.uint8 and height > PICKING_RATIO * at.height else self._by_strips
+        )
         for frame, inside in zip(frames, fitted[:, at.top : bottom, at.left : right], strict=True):
             assert isinstance(frame.pixels, np.ndarray)
-            strips = frame.pixels.reshape(count, -1, width, 3)
-            for strip, out in zip(strips, inside.reshape(count, -1, *inside.shape[1:]), strict=True):
-                self._resize(strip, out, bgr=frame.bgr)
+            resize(frame.pixels, inside, bgr=frame.bgr)
         return fitted
+
+    def _by_strips(self, pixels: NDArray[Any], out: NDArray[Any], *, bgr: bool) -> None:
+        height, width, _ = pixels.shape
+        count = _strip_count(height, len(out), 3 * width * self.dtype.itemsize)
+        strips = pixels.reshape(count, -1, width, 3)
+        for strip, resized in zip(strips, out.reshape(count, -1, *out.shape[1:]), strict=True):
+            self._resize(strip, resized, bgr=bgr)
+
+    def _by_picked_rows(self, pixels: NDArray[Any], out: NDArray[Any], *, bgr: bool) -> None:
+        """Narrow the two rows that each resized row reads, and then blend them."""
+        rows, weights = rows_read(len(pixels), len(out))
+        narrowed = self._reused("narrowed", (len(rows), *out.shape[1:]))
+        step = max(1, STRIP_BYTES // (3 * pixels.shape[1] * self.dtype.itemsize))
+        for start in range(0, len(rows), step):
+            self._resize(pixels[rows[start : start + step]], narrowed[start : start + step], bgr=bgr)
+        upper = narrowed[::2]
+        lower = narrowed[1::2]
+        lower -= upper
+        lower *= weights[:, None, None]
+        np.add(upper, lower, out=out)
 
     def _resize(self, pixels: NDArray[Any], out: NDArray[Any], *, bgr: bool) -> None:
         rows, columns, channels = out.shape
@@ -65,10 +82,11 @@ class OpenCvFit:
     def _reused(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
         """A fresh array for every frame would spend longer in page faults than in use."""
         array: NDArray[Any] | None = getattr(self._arrays, name, None)
-        if array is None or array.shape != shape:
-            array = np.empty(shape, self.dtype)
+        size = math.prod(shape)
+        if array is None or len(array) < size:
+            array = np.empty(size, self.dtype)
             setattr(self._arrays, name, array)
-        return array
+        return array[:size].reshape(shape)
 
 
 @functools.lru_cache(maxsize=64)

@@ -58,7 +58,7 @@ class StagedEngine(Engine):
             return self.decode(request, maps)
 
     def fit(self, request: Request) -> NDArray[Any]:
-        if self._opencv_fit and self._opencv_fit.suits(*request.frames[0].size):
+        if self._opencv_fit:
             return self._opencv_fit(request.frames)
         return self._own_fit([FITTED], {"images": request.images()})[0]
 

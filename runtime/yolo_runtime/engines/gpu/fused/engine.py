@@ -1,6 +1,5 @@
 """Running plans on the GPU: one copy of the weights, one block of work memory, and a graph for each shape."""
 
-import functools
 import struct
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from yolo_runtime.detections import Detections
 from yolo_runtime.engines.engine import DeviceArray, EngineOptions, Input, Pending, Request
 from yolo_runtime.engines.gpu.driver import Chip, Gpu, Graph, Kernel, KernelCall, Memory
 from yolo_runtime.engines.gpu.engine import GpuEngine
-from yolo_runtime.engines.gpu.fused.header import Geometry, Header, rows_read
+from yolo_runtime.engines.gpu.fused.header import Geometry, Header
 from yolo_runtime.engines.gpu.fused.kernel_cache import SCRATCH_ARGUMENTS, load_binaries
 from yolo_runtime.engines.gpu.fused.launches import HEADER, WARPS, WEIGHTS, Argument, Launch, Pointer, Variant
 from yolo_runtime.engines.gpu.fused.layers import Network
@@ -23,6 +22,7 @@ from yolo_runtime.engines.onnx_file import OnnxFile
 from yolo_runtime.engines.self_check import check_engine
 from yolo_runtime.errors import YoloError
 from yolo_runtime.metadata import ModelInfo
+from yolo_runtime.placement import rows_read
 
 LEAST_GENERATION = 80
 KEPT_LANES = 128
@@ -63,7 +63,6 @@ class FusedEngine(GpuEngine):
         self._lanes: dict[tuple[int, int, int], Lane] = {}  # least recently used first
         self._work = Buffers(self.gpu)
         self._work_size = 0
-        self._rows_read = functools.lru_cache(maxsize=64)(rows_read)
         alone = Plan(self._program, 1, self.info.height, self.info.width)  # which also reserves every weight
         with self.gpu:
             self.max_batch = self._largest_batch(alone)
@@ -107,7 +106,7 @@ class FusedEngine(GpuEngine):
     def _upload_frames(self, request: Request, slot: Slot) -> list[Geometry]:
         placements = [self.info.place(*frame.size) for frame in request.frames]
         uploads = {
-            index: Upload.of(frame.pixels, self._rows_read(frame.size[0], placements[index].height))
+            index: Upload.of(frame.pixels, _rows_to_upload(frame.size[0], placements[index].height))
             for index, frame in enumerate(request.frames)
             if isinstance(frame.pixels, np.ndarray)
         }
@@ -175,6 +174,11 @@ def _check_file(options: EngineOptions) -> None:
         raise YoloError(f"{options.path}: fused runs fp16 files, and this one is {options.info.precision}; {way}")
     if not options.info.layers:
         raise YoloError(f"{options.path}: it is of format 1, which has no table of layers for fused; {way}")
+
+
+def _rows_to_upload(height: int, resized_height: int) -> NDArray[np.int64] | None:
+    """None for all, where picking would save nothing."""
+    return rows_read(height, resized_height)[0] if 2 * resized_height < height else None
 
 
 def _encoded(argument: Argument, bases: dict[int, int]) -> bytes:

@@ -40,12 +40,3 @@ class Header:
         if selection.class_ids:
             allowed[list(selection.class_ids)] = 1
         memory[self.geometry.offset :].view(np.int64).reshape(len(frames), -1)[:] = frames
-
-
-def rows_read(height: int, resized_height: int) -> NDArray[np.int64] | None:
-    """The two rows that each resized row reads, as the kernels' `taps` picks them; or None if that saves nothing."""
-    if 2 * resized_height >= height:
-        return None
-    positions = np.maximum((2 * np.arange(resized_height, dtype=np.int64) + 1) * height - resized_height, 0)
-    first = positions // (2 * resized_height)
-    return np.stack([first, np.minimum(first + 1, height - 1)], 1).ravel()
