@@ -11,13 +11,17 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
-from support import ROOT, WEB, assert_same, browser_page, frame, plain_nms
+from support import EVERY_KIND, ROOT, WEB, assert_same, browser_page, frame, plain_nms
+from yolo_export import ExportOptions, export_onnx
 from yolo_runtime import Detections
 from yolo_runtime.engines.cpu.openvino import compile_options, import_openvino
 from yolo_runtime.engines.sessions import open_session
+from yolov3.cfg import parse_cfg
 from yolov3.nn.model import as_batch
+from yolov3.synthetic.seeded import seeded_model
 
 HERE = Path(__file__).parent
 OPENCV_5 = Path(sys.prefix) / "opencv5"
@@ -129,6 +133,27 @@ def test_the_runtime_gives_pytorchs_boxes(runtime, kind, exported, small):
         assert_same(found, small.detect(picture, conf, iou))
         counts.add(len(found))
     assert len(counts) == 2
+
+
+def test_zeros_that_pad_a_pool_count_in_onnxruntime_1_31(tmp_path):
+    model = seeded_model(parse_cfg(EVERY_KIND, ""))
+    export_onnx(model, tmp_path / "a.onnx", ExportOptions(outputs="plain"))
+    picture = frame(1, 64, 48)
+    (outputs,) = node(tmp_path / "a.onnx", [{"images": model.fit.to_network(as_batch(picture)).numpy()}])
+    np.testing.assert_allclose(outputs["scores"][0], model.decoded(picture)[1], atol=1e-4)
+
+
+def test_our_sessions_count_plain_zeros_that_pad_a_pool():
+    """As format 1 has them. The fault shows under `make test-lowest`."""
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 18]>
+        pool (float[1, 1, 2, 2] x) => (float[1, 1, 2, 2] y) <int64[8] pads = {0, 0, 0, 0, 0, 0, 1, 1}> {
+            padded = Pad(x, pads)
+            y = MaxPool<kernel_shape = [2, 2]>(padded)
+        }
+    """)
+    (pooled,) = open_session(model.SerializeToString()).run(None, {"x": np.full((1, 1, 2, 2), -1, np.float32)})
+    assert pooled[0, 0].tolist() == [[-1, 0], [0, 0]]
 
 
 def test_the_table_has_every_runtime_and_kind():

@@ -62,6 +62,8 @@ def test_a_plain_file_has_only_common_operators_at_the_opset_asked_for(tmp_path)
     onnx.checker.check_model(tmp_path / "a.onnx", full_check=True)
     file = onnx.load(tmp_path / "a.onnx")
     assert [item.version for item in file.opset_import] == [13]
+    convs = [node for node in file.graph.node if node.op_type == "Conv"]
+    assert all("kernel_shape" in {item.name for item in node.attribute} for node in convs)
     assert not {"Shape", "Gather", "Cast", "Mish", "ReduceMean", "If"} & {node.op_type for node in file.graph.node}
     assert verify(tmp_path / "a.onnx", model, frames=[frame(0, 300, 100)]).passed
     assert "with --outputs plain" in invoke(cli.main, "onnx", "yolov3", "--opset", 13, "-o", tmp_path / "b").stderr

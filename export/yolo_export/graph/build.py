@@ -44,7 +44,7 @@ def tuned(network: ir.Graph, info: ModelInfo) -> ir.Graph:
         chosen = (opsets.commonest_operators, *NETWORK_REWRITES["tensorrt", info.precision])
     elif info.frame:  # for runtimes that cannot fold Winograd's transforms of the weights
         chosen = tuple(rewrite for rewrite in chosen if rewrite is not use_winograd)
-    for rewrite in chosen:
+    for rewrite in (rewrites.keep_zeros_outside_pool, *chosen):
         rewrite(network)
         tidy(network)
     return network

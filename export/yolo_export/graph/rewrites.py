@@ -28,6 +28,15 @@ def pad_inside_pool(graph: ir.Graph) -> None:
             pool.replace_input_with(0, inputs_of(pad)[0])
 
 
+def keep_zeros_outside_pool(graph: ir.Graph) -> None:
+    """Before 1.32, onnxruntime folds a Pad of zeros into a MaxPool, and so ignores them. It leaves minus zero alone."""
+    for pool in nodes_of(graph, "MaxPool"):
+        pad = inputs_of(pool)[0].producer()
+        if pad and pad.op_type == "Pad" and not any(array_of(value) for value in inputs_of(pad)[2:]):
+            pad.resize_inputs(3)
+            pad.replace_input_with(2, Ops(graph).constant(-0.0))
+
+
 def upsample_by_depth_to_space(graph: ir.Graph) -> None:
     """CUDA's Resize is channels-first only, and costs three transposes; DepthToSpace stays channels-last."""
     op = Ops(graph)

@@ -78,6 +78,8 @@ def trace_network(model: Model) -> ir.Graph:
         index = re.findall(r"convs\.(\d+)", conv.metadata_props["pkg.torch.onnx.name_scopes"])[0]
         bias, kernel = folded.blocks[int(index)].arrays()
         conv.name = f"layer{index}"
+        # Optional, and left out by some versions of the exporter, but OpenCV before 4.13 needs it.
+        conv.attributes["kernel_shape"] = ir.AttrInt64s("kernel_shape", list(kernel.shape[2:]))
         conv.resize_inputs(3)
         conv.replace_input_with(1, Ops(graph).constant(kernel.contiguous().numpy(), f"{conv.name}.kernel"))
         conv.replace_input_with(2, Ops(graph).constant(bias.numpy(), f"{conv.name}.bias"))

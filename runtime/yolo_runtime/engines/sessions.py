@@ -18,6 +18,7 @@ __all__ = ["CPU", "ExecutionProvider", "cuda_provider", "open_session", "ort", "
 
 ExecutionProvider = tuple[str, Mapping[str, object]]  # onnxruntime's name for it, and its options
 CPU: ExecutionProvider = ("CPUExecutionProvider", {})
+UNSAFE_REWRITES = ["Pad_Fusion"]  # before 1.32 it drops the zeros that pad a pool, which stored files may have
 
 
 def cuda_provider(
@@ -58,7 +59,9 @@ def open_session(
     place = model if isinstance(model, Path) else name or "model"
     wanted, _ = providers[0]
     try:
-        session = ort.InferenceSession(model, options or session_options(), list(providers), enable_fallback=0)
+        session = ort.InferenceSession(
+            model, options or session_options(), list(providers), enable_fallback=0, disabled_optimizers=UNSAFE_REWRITES
+        )
     except Exception as error:  # onnxruntime's exception types share no other base
         cause = " ".join(str(error).split())[-400:]
         raise YoloError(f"{place}: {wanted} cannot load it ({cause}); run `yolo-bench --doctor`") from error
