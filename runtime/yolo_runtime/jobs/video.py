@@ -159,7 +159,10 @@ def _upright(picture: av.VideoFrame, reformatter: VideoReformatter) -> tuple[Pix
 
 def _recorded_frames(source: Media, container: InputContainer, every: int) -> Iterator[Frame]:
     stream = _video_stream(container, live=False)
-    rate = stream.average_rate or stream.guessed_rate or USUAL_RATE
+    stated_rate = stream.average_rate or stream.guessed_rate or USUAL_RATE
+    rate = Fraction(stated_rate.numerator, stated_rate.denominator)  # av has a type of its own for ratios
+    stated_aspect = stream.sample_aspect_ratio
+    aspect = Fraction(stated_aspect.numerator, stated_aspect.denominator) if stated_aspect else None
     start = Fraction(container.start_time or 0, av.time_base)
     reformatter = VideoReformatter()
     for index, picture in enumerate(_whole_recording(source, container, rate)):
@@ -169,7 +172,6 @@ def _recorded_frames(source: Media, container: InputContainer, every: int) -> It
         moment = index / rate
         if picture.pts is not None and picture.time_base:
             moment = max(Fraction(0), picture.pts * picture.time_base - start)
-        aspect = stream.sample_aspect_ratio
         yield Frame(source, index, pixels, moment, rate / every, 1 / aspect if aspect and swapped else aspect)
 
 

@@ -18,7 +18,7 @@ MILLISECONDS = [0, 40, 80, 200, 240, 500]
 CODECS = {"mp4": "h264", "mkv": "h264", "webm": "libvpx", "flv": "h264", "avi": "mpeg4", "ts": "h264"}
 
 
-def write_uneven_video(path, rotation=0, mirror=False):
+def write_uneven_video(path, rotation=0, mirror=False, pixel_aspect=Fraction(1)):
     """Unevenly timed frames that show `frame(n)` when played. A player turns them first, and then mirrors them."""
     with av.open(str(path), "w", format="mp4") as container:
         stream = container.add_stream("h264", 25, options={"crf": "0"})
@@ -27,6 +27,7 @@ def write_uneven_video(path, rotation=0, mirror=False):
         stream.height, stream.width = stored[0].shape[:2]
         stream.pix_fmt = "yuv444p"
         stream.codec_context.time_base = Fraction(1, 1000)
+        stream.codec_context.sample_aspect_ratio = pixel_aspect
         stream.set_display_rotation(rotation, hflip=mirror)
         for pixels, moment in zip(stored, MILLISECONDS, strict=True):
             picture = av.VideoFrame.from_ndarray(pixels)
@@ -82,6 +83,16 @@ def test_results_and_the_drawn_video_keep_the_timing(small_onnx, tmp_path, every
     with av.open(str(tmp_path / "out/clip é.mp4")) as container:
         shown = [(round(1000 * x.time), x.width, x.height, x.rotation) for x in container.decode(video=0)]
     assert shown == [(moment, 160, 120, 0) for moment in MILLISECONDS[::every]]
+
+
+@pytest.mark.parametrize(("rotation", "shown_aspect"), [(0, Fraction(4, 3)), (90, Fraction(3, 4))])
+def test_oblong_pixels_keep_their_shape(small_onnx, detector, tmp_path, rotation, shown_aspect):
+    path = write_uneven_video(tmp_path / "a.mp4", rotation, pixel_aspect=Fraction(4, 3))
+    first, *_ = (result.frame for result in detect_all(detector, path))
+    assert {type(first.time), type(first.rate), type(first.pixel_aspect)} == {Fraction}
+    invoke(main, small_onnx, path, "--draw", tmp_path / "out")
+    with av.open(str(tmp_path / "out/a.mp4")) as container:
+        assert container.streams.video[0].sample_aspect_ratio == shown_aspect
 
 
 def test_bt709_is_read_as_such_and_the_drawn_video_says_what_it_holds(small_onnx, detector, tmp_path):
