@@ -136,10 +136,11 @@ def _packet_contents(container: InputContainer) -> Iterator[bytes]:
 
 def _video_stream(container: InputContainer, *, live: bool) -> av.VideoStream:
     stream = container.streams.video[0]
-    stream.thread_type = "SLICE" if live else "AUTO"  # frame threads hold frames back
-    if live and stream.width * stream.height <= ONE_THREAD_PIXELS:
-        stream.thread_count = 1
-    stream.codec_context.options["max_pixels"] = str(MAX_PIXELS)
+    codec = stream.codec_context
+    codec.thread_type = "SLICE" if live else "AUTO"  # frame threads hold frames back
+    if live and codec.width * codec.height <= ONE_THREAD_PIXELS:
+        codec.thread_count = 1
+    codec.options["max_pixels"] = str(MAX_PIXELS)
     return stream
 
 

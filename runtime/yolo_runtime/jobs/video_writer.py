@@ -41,8 +41,8 @@ class _Encoder:
     def append(self, frame: Frame, pixels: Pixels) -> None:
         picture = self._reformatter.reformat(
             av.VideoFrame.from_numpy_buffer(pixels, "rgb24"),
-            self._stream.width,
-            self._stream.height,
+            self._stream.codec_context.width,
+            self._stream.codec_context.height,
             "yuv420p",
             dst_colorspace=Colorspace.ITU709,
             dst_color_range=ColorRange.MPEG,
@@ -65,11 +65,11 @@ class _Encoder:
 def _add_stream(container: OutputContainer, first: Frame) -> av.VideoStream:
     height, width, _ = first.pixels.shape
     stream = container.add_stream("h264", first.rate, options=ENCODER_OPTIONS)
-    stream.width = width + width % 2  # 4:2:0 needs even sides
-    stream.height = height + height % 2
-    stream.pix_fmt = "yuv420p"
     stream.time_base = TIME_BASE
     codec = stream.codec_context
+    codec.width = width + width % 2  # 4:2:0 needs even sides
+    codec.height = height + height % 2
+    codec.pix_fmt = "yuv420p"
     codec.time_base = TIME_BASE
     codec.colorspace = codec.color_primaries = codec.color_trc = BT709  # untagged, players guess from the size
     codec.color_range = ColorRange.MPEG

@@ -24,10 +24,11 @@ def write_uneven_video(path, rotation=0, mirror=False, pixel_aspect=Fraction(1))
         stream = container.add_stream("h264", 25, options={"crf": "0"})
         shown = [frame(n)[:, :: -1 if mirror else 1] for n in range(len(MILLISECONDS))]
         stored = [np.ascontiguousarray(np.rot90(pixels, -rotation // 90)) for pixels in shown]
-        stream.height, stream.width = stored[0].shape[:2]
-        stream.pix_fmt = "yuv444p"
-        stream.codec_context.time_base = Fraction(1, 1000)
-        stream.codec_context.sample_aspect_ratio = pixel_aspect
+        codec = stream.codec_context
+        codec.height, codec.width = stored[0].shape[:2]
+        codec.pix_fmt = "yuv444p"
+        codec.time_base = Fraction(1, 1000)
+        codec.sample_aspect_ratio = pixel_aspect
         stream.set_display_rotation(rotation, hflip=mirror)
         for pixels, moment in zip(stored, MILLISECONDS, strict=True):
             picture = av.VideoFrame.from_ndarray(pixels)
