@@ -23,11 +23,16 @@ def onnxruntime(setup: Setup) -> Contender:
 
 
 def openvino(setup: Setup) -> Contender:
-    from yolo_runtime.engines.cpu.openvino import compile_options, import_openvino
+    from yolo_runtime.engines.cpu.openvino import bind, compile_options, import_openvino
 
     path = setup.file("nncf", ".xml") if setup.precision == "int8" else setup.file("plain")
     request = import_openvino().Core().compile_model(path, "CPU", compile_options()).create_infer_request()
-    return _around(setup, lambda pixels: request.infer([pixels], share_inputs=True, share_outputs=True).to_tuple())
+
+    def network(pixels: Any) -> Any:
+        bind(request, "pixels", pixels)
+        return request.infer(share_outputs=True).to_tuple()
+
+    return _around(setup, network)
 
 
 def opencv_dnn(setup: Setup) -> Contender:

@@ -17,8 +17,9 @@ from yolov3.cfg import Cfg
 from yolov3.nn.model import Model
 
 Rewrite = Callable[[ir.Graph], None]
+FOLDED_ON_LOADING: tuple[Rewrite, ...] = (use_winograd, rewrites.merge_linear_convolutions)
 NETWORK_REWRITES: dict[tuple[Target, Precision], tuple[Rewrite, ...]] = {
-    ("cpu", "fp32"): (rewrites.pad_inside_pool, use_winograd),
+    ("cpu", "fp32"): (rewrites.pad_inside_pool, *FOLDED_ON_LOADING),
     ("cpu", "fp16"): (rewrites.pad_inside_pool, rewrites.to_half),
     ("cpu", "int8"): (rewrites.pad_inside_pool, rewrites.pool_before_activation),
     ("cuda", "fp32"): (rewrites.pool_before_activation,),
@@ -42,8 +43,8 @@ def tuned(network: ir.Graph, info: ModelInfo) -> ir.Graph:
     chosen = NETWORK_REWRITES[info.target, info.precision]
     if info.outputs == "plain":  # for compilers that do their own tuning
         chosen = (opsets.commonest_operators, *NETWORK_REWRITES["tensorrt", info.precision])
-    elif info.frame:  # for runtimes that cannot fold Winograd's transforms of the weights
-        chosen = tuple(rewrite for rewrite in chosen if rewrite is not use_winograd)
+    elif info.frame:  # for runtimes that cannot fold arithmetic on the weights
+        chosen = tuple(rewrite for rewrite in chosen if rewrite not in FOLDED_ON_LOADING)
     for rewrite in (rewrites.keep_zeros_outside_pool, *chosen):
         rewrite(network)
         tidy(network)

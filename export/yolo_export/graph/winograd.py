@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from yolo_export.graph.editing import Ops, inputs_of, is_constant, replace_value, traced_shape
+from yolo_export.graph.editing import Ops, inputs_of, is_constant, is_dense, replace_value, traced_shape
 
 # Where the polynomials are evaluated, besides infinity. Pairs of reciprocals keep the rounding error low.
 POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.6, -1.6)}
@@ -57,13 +57,13 @@ def use_winograd(graph: ir.Graph, plan_for: Callable[[int, int, int], Plan | Non
         if not node.inputs:
             continue
         x, *others = inputs_of(node)
-        if _is_dense(node, 3):
+        if is_dense(node, 3):
             _, channels, rows, columns = traced_shape(x)
             if plan := plan_for(channels, traced_shape(node.outputs[0])[1], rows * columns):
                 tables.set(node.outputs[0], _convolve(tables, node, plan))
         elif x not in tables.known:
             continue
-        elif _is_dense(node, 1):
+        elif is_dense(node, 1):
             kernel = tables.op("Flatten", others[0])
             tables.set(node.outputs[0], tables.op("Gemm", tables.get(x), kernel, *others[1:], transB=1))
         elif node.op_type in POINTWISE and not any(map(is_constant, others)):
@@ -144,11 +144,3 @@ def _convolve(tables: _Tables, conv: ir.Node, plan: Plan) -> ir.Value:
         tiles = op("Transpose", op("Reshape", tiles, [plan.tile**2, out_channels, -1]), perm=[0, 2, 1])
     result = op("Gather", op("Reshape", tiles, [-1, out_channels]), lands)
     return op("Add", result, bias)
-
-
-def _is_dense(node: ir.Node, size: int) -> bool:
-    """Whether it is an ungrouped size x size convolution that keeps the map's size."""
-    if node.op_type != "Conv" or node.attributes.get_int("group", 1) != 1:
-        return False
-    steps = (*node.attributes.get_ints("strides", [1]), *node.attributes.get_ints("dilations", [1]))
-    return traced_shape(inputs_of(node)[1])[2:] == (size, size) and set(steps) == {1}

@@ -48,6 +48,26 @@ def test_pad_inside_pool(traced):
     assert rewritten(traced, rewrites.pad_inside_pool)[0]["Pad"] == 0
 
 
+@pytest.mark.parametrize(
+    ("layers", "convolutions"),
+    [
+        ([conv(16, 1, activation="linear")], 2),
+        ([conv(16, 1, activation="linear"), conv(24, 1, activation="linear")], 2),
+        ([conv(16, 1)], 3),
+        ([conv(16, 3, activation="linear")], 3),
+        ([conv(16, 1, activation="linear", extra="groups=2")], 3),
+        ([conv(2, 1, activation="linear")], 3),
+        ([*[conv(16, 1, activation="linear")] * 2, "[shortcut]\nfrom=-2\n"], 4),
+    ],
+    ids=["pair", "three", "activated", "wide kernel", "grouped", "bottleneck", "read twice"],
+)
+def test_merge_linear_convolutions(layers, convolutions):
+    model = seeded_model(parse_cfg(net() + conv(16, stride=2) + "".join(layers) + head("0,1,2"), "test"))
+    counts, merged = rewritten(trace_network(model), rewrites.merge_linear_convolutions)
+    assert counts["Conv"] == convolutions
+    assert all(f"layer{index}.kernel" in merged.initializers for index in model.cfg.convolutions)
+
+
 def test_upsample_by_depth_to_space(traced):
     counts, _ = rewritten(traced, rewrites.upsample_by_depth_to_space)
     assert (counts["Resize"], counts["DepthToSpace"]) == (0, 1)

@@ -37,6 +37,11 @@ def compile_options(threads: int | None = None) -> dict[str, object]:
     return options | ({"INFERENCE_NUM_THREADS": threads} if threads else {})
 
 
+def bind(infer_request: Any, name: str, array: NDArray[Any]) -> None:
+    """Have an input read in place from an array that the caller keeps alive. Passing it to `infer` is slower."""
+    infer_request.set_tensor(name, import_openvino().Tensor(array, shared_memory=True))
+
+
 class OpenVinoEngine(StagedEngine):
     """The first shape and those that repeat are compiled for, and the rest share a slower model of free sizes.
 
@@ -67,8 +72,8 @@ class OpenVinoEngine(StagedEngine):
     def network(self, fitted: NDArray[Any]) -> Iterator[Arrays]:
         with self._lock:
             compiled = self._compiled_for(fitted.shape)
-            compiled.infer({FITTED: fitted} | self.kernels, share_inputs=True, share_outputs=True)
-            yield [tensor.data for tensor in compiled.output_tensors]
+            bind(compiled, FITTED, fitted)
+            yield compiled.infer(share_outputs=True).to_tuple()
 
     def _compiled_for(self, shape: tuple[int, ...]) -> Any:
         look_up = self._fixed.require if self._is_first else self._fixed.get
@@ -83,7 +88,10 @@ class OpenVinoEngine(StagedEngine):
             model = self._model.clone()
             if shape:
                 model.reshape({FITTED: list(shape)})
-            return self._core.compile_model(model, "CPU", compile_options(self.threads)).create_infer_request()
+            compiled = self._core.compile_model(model, "CPU", compile_options(self.threads)).create_infer_request()
+        for name, kernel in self.kernels.items():
+            bind(compiled, name, kernel)
+        return compiled
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:

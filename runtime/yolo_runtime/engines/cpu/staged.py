@@ -84,9 +84,7 @@ class StagedEngine(Engine):
         self._own_fit = self._stage(file.part([FITTED]), self.threads)
 
         in_bytes = self._opencv_fit is not None and self._opencv_fit.dtype == np.uint8
-        level = Node.constant("level", 1 / 255)
-        unit = Node("DequantizeLinear" if in_bytes else "Mul", [FITTED, "level"], ["unit"])
-        file.nodes = [*fit_nodes[:-1], level, unit, Node.transpose("unit", PIXELS, [0, 3, 1, 2]), *later_nodes]
+        file.nodes = [*fit_nodes[:-1], *_from_fitted(later_nodes, in_bytes=in_bytes)]
         given: dict[str, Shape] = {name: kernel.shape for name, kernel in self.kernels.items()}
         given[FITTED] = [None, None, None, self.info.channels if self.info.stride else None]
         return file.part(self.maps, given, in_bytes=[FITTED] if in_bytes else []).model
@@ -96,6 +94,19 @@ class StagedEngine(Engine):
         session = functools.cache(functools.partial(open_session, part.model, name=self.path))
         options = session_options(threads)
         return lambda names, feed: session(options=options).run(names, {name: feed[name] for name in part.inputs})
+
+
+def _from_fitted(network: Sequence[Node], *, in_bytes: bool) -> list[Node]:
+    """Have the network read FITTED. Scaling its first kernel, where it can be, saves a pass over every frame."""
+    level = Node.constant("level", 1 / 255)
+    first, *others = (node for node in network if PIXELS in node.inputs)
+    if in_bytes or others or first.op_type != "Conv":
+        unit = Node("DequantizeLinear" if in_bytes else "Mul", [FITTED, "level"], ["unit"])
+        return [level, unit, Node.transpose("unit", PIXELS, [0, 3, 1, 2]), *network]
+    scaled = Node("Mul", [first.inputs[1], "level"], ["scaled_kernel"])
+    first.inputs[1] = "scaled_kernel"
+    at = network.index(first)
+    return [level, *network[:at], scaled, Node.transpose(FITTED, PIXELS, [0, 3, 1, 2]), *network[at:]]
 
 
 @functools.lru_cache(maxsize=8)
