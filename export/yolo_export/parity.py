@@ -186,26 +186,44 @@ def compare(
 
     Rounding may swap near ties, so this does not ask for the reference's own NMS result. It asks for a greedy result:
     each detection is a reference candidate, none overlaps another, and every other candidate has a reason to be absent.
+
+    Boxes that overflow the frame look alike once clipped, though NMS saw them whole. So a fault counts only if it holds
+    for every candidate that a detection may be.
     """
     own_boxes, own_scores, class_ids = map(torch.from_numpy, (found.boxes, found.scores, found.class_ids))
     rows = torch.zeros_like(class_ids)
     box_gaps = torch.zeros_like(own_scores)
+    alike = []  # for each detection, the rows that it may be
     for n, (box, score, class_id) in enumerate(zip(own_boxes, own_scores, class_ids, strict=True)):
         distance = ((clipped - box).abs() * zoom).amax(1)
-        rows[n] = (distance / limits.box_px + _relative(scores[:, class_id], score) / limits.relative_score).argmin()
+        class_scores = scores[:, class_id]
+        rows[n] = (distance / limits.box_px + _relative(class_scores, score) / limits.relative_score).argmin()
         box_gaps[n] = distance[rows[n]]
+        within = (distance <= limits.box_px) & ((class_scores - score).abs() <= _slack(class_scores, limits))
+        within[rows[n]] = True
+        alike.append(within)
     kept = boxes[rows]
     kept_scores = scores[rows, class_ids]
+
     same_class = class_ids[:, None] == class_ids
-    repeated = ((box_iou(kept[:, None], kept) > iou + limits.iou) & same_class).triu(1).any(0).sum()
+    overlapping = ((box_iou(kept[:, None], kept) > iou + limits.iou) & same_class).triu(1)
+    repeated = {
+        later
+        for earlier, later in overlapping.nonzero().tolist()
+        if all((box_iou(box, boxes[alike[later]]) > iou + limits.iou).all() for box in boxes[alike[earlier]])
+    }
 
     floor = float(own_scores[-1]) if found.capped else conf
     wanted, wanted_ids = (scores - _slack(scores, limits) > floor).nonzero(as_tuple=True)
     outscored = scores[wanted, wanted_ids, None] <= kept_scores + 2 * _slack(kept_scores, limits)
     rivals = (wanted_ids[:, None] == class_ids) & outscored
     covered = (box_iou(boxes[wanted, None], kept) > iou - limits.iou) | (wanted[:, None] == rows)
-    missing = (~(rivals & covered).any(1)).sum()
-    return _gaps(box_gaps, own_scores, kept_scores, limits) + Parity(limits, wrong=int(repeated + missing))
+    unexplained = ~(rivals & covered).any(1)
+    missing = sum(
+        not any((box_iou(box, boxes[alike[n]]) > iou - limits.iou).any() for n in its_rivals.nonzero())
+        for box, its_rivals in zip(boxes[wanted[unexplained]], rivals[unexplained], strict=True)
+    )
+    return _gaps(box_gaps, own_scores, kept_scores, limits) + Parity(limits, wrong=len(repeated) + missing)
 
 
 def _compare_every_box(own_boxes: Tensor, own_scores: Tensor, model: Model, frame: Pixels, limits: Limits) -> Parity:

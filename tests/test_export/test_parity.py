@@ -1,15 +1,17 @@
 """The parity gate forgives a model's own rounding, and no fault of the graph."""
 
+import numpy as np
 import onnx
 import pytest
 import torch
 from onnx import numpy_helper
 
-from support import conv, head, net
+from support import conv, head, net, plain_nms
 from yolo_export import ExportOptions, export_onnx, parity, verify
 from yolo_export.graph.assemble import weight_names
-from yolo_runtime import YoloError
+from yolo_runtime import Detections, YoloError
 from yolov3.cfg import parse_cfg
+from yolov3.nn.fit import clip
 from yolov3.synthetic.seeded import seeded_model
 
 FIRST_KERNEL, _ = weight_names(0)
@@ -68,6 +70,24 @@ def test_a_model_that_rounds_badly_in_pytorch_too_is_exported(rough, rough_onnx)
 )
 def test_planted_faults_are_caught_under_the_widened_limits(rough, rough_onnx, tmp_path, name, change):
     assert not verify(spoiled(rough_onnx, tmp_path, name, change), rough, provider="cpu").passed
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tied_boxes_that_overflow_the_frame_pass_whichever_rounding_favours(seed):
+    rng = np.random.default_rng(seed)
+    boxes = torch.tensor([0, 0, 50, 50]) + torch.tensor(rng.uniform(0, 200, (40, 4)) * [-1, -1, 1, 1]).float()
+    boxes[-1] = torch.tensor([5, 5, 15, 15])
+    scores = torch.tensor(rng.choice([0.4, 0.8], (40, 1))).float()
+    rounded = scores + torch.tensor(rng.uniform(-1e-5, 1e-5, (40, 1))).float()
+    clipped = clip(boxes, 50, 50)
+    kept = [row for row, _ in plain_nms(boxes, rounded, 0.25, 0.45)]
+
+    def judged(rows):
+        found = Detections(clipped[rows].numpy(), rounded[rows, 0].numpy(), np.zeros(len(rows), int), ["a"])
+        return parity.compare(found, boxes, scores, clipped, torch.ones(4), 0.25, parity.LIMITS["fp32"])
+
+    assert judged(kept).passed
+    assert judged([*kept, 39]).wrong == judged([row for row in kept if row != 39]).wrong == 1
 
 
 def test_a_well_behaved_model_gains_little_room(small, small_onnx, tmp_path):

@@ -84,7 +84,7 @@ def hardest(variants):
 @pytest.mark.skipif(not installed_version("triton"), reason="Triton is for Linux")
 @pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: f"sm{chip.generation}")
 def test_every_kernel_compiles_within_the_shared_memory(chip, tmp_path, monkeypatch):
-    """With YOLO_ALL_KERNELS=1, every variant of these networks, which takes minutes a chip."""
+    """With YOLO_ALL_KERNELS=1, every variant of these networks, which takes a few minutes."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     variants = set()
     for cfg in (architecture("yolov3"), architecture("yolov3-tiny"), parse_cfg(EVERY_KIND, "")):
