@@ -193,13 +193,15 @@ def compare(
     own_boxes, own_scores, class_ids = map(torch.from_numpy, (found.boxes, found.scores, found.class_ids))
     rows = torch.zeros_like(class_ids)
     box_gaps = torch.zeros_like(own_scores)
+    overflowing = (clipped != boxes).any(1)
     alike = []  # for each detection, the rows that it may be
     for n, (box, score, class_id) in enumerate(zip(own_boxes, own_scores, class_ids, strict=True)):
         distance = ((clipped - box).abs() * zoom).amax(1)
         class_scores = scores[:, class_id]
         rows[n] = (distance / limits.box_px + _relative(class_scores, score) / limits.relative_score).argmin()
         box_gaps[n] = distance[rows[n]]
-        within = (distance <= limits.box_px) & ((class_scores - score).abs() <= _slack(class_scores, limits))
+        tied = (class_scores - score).abs() <= _slack(class_scores, limits)
+        within = overflowing & overflowing[rows[n]] & tied & (distance <= limits.box_px)
         within[rows[n]] = True
         alike.append(within)
     kept = boxes[rows]

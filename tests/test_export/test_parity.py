@@ -90,6 +90,18 @@ def test_tied_boxes_that_overflow_the_frame_pass_whichever_rounding_favours(seed
     assert judged([*kept, 39]).wrong == judged([row for row in kept if row != 39]).wrong == 1
 
 
+def test_a_neighbour_inside_the_frame_does_not_excuse_a_repeated_or_missing_box():
+    """Small boxes lie within fp16's limits of each other, yet each is told apart by its own corners."""
+    boxes = torch.tensor([[10.0, 10, 14, 14], [13, 13, 17, 17]])
+    scores = torch.full((2, 1), 0.8)
+
+    def wrong(rows):
+        found = Detections(boxes[rows].numpy(), scores[rows, 0].numpy(), np.zeros(len(rows), int), ["a"])
+        return parity.compare(found, boxes, scores, boxes, torch.ones(4), 0.25, parity.LIMITS["fp16"]).wrong
+
+    assert [wrong([0, 1]), wrong([0, 0, 1]), wrong([0])] == [0, 1, 1]
+
+
 def test_a_well_behaved_model_gains_little_room(small, small_onnx, tmp_path):
     path = spoiled(small_onnx, tmp_path, weight_names(18)[1], shift(slice(4, None, 8), 0.002))
     found = verify(path, small, provider="cpu")
