@@ -4,6 +4,7 @@ import atexit
 import io
 import math
 import os
+import secrets
 import shutil
 import site
 import tempfile
@@ -114,6 +115,7 @@ def _start_local_ray() -> None:
 
     So its own processes get a home that holds only that file. Workers get the user's back, for buckets' credentials.
     """
+    _keep_auth_token()
     home = Path(tempfile.mkdtemp(prefix="yolo-ray-"))
     atexit.register(shutil.rmtree, home)  # not sooner: Ray reads the file some time after it has started
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -130,6 +132,14 @@ def _start_local_ray() -> None:
         )
     finally:
         _set_variables(for_user)
+
+
+def _keep_auth_token() -> None:
+    """A process holds on to its first token, so the servers of every start need that one, whatever their home."""
+    if "RAY_AUTH_TOKEN_PATH" in os.environ:
+        return
+    stored = Path.home() / ".ray" / "auth_token"
+    os.environ.setdefault("RAY_AUTH_TOKEN", stored.read_text().strip() if stored.exists() else secrets.token_hex(32))
 
 
 def _set_variables(values: Mapping[str, str | None]) -> None:

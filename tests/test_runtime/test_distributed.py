@@ -50,6 +50,12 @@ def test_a_local_ray_listens_on_loopback_and_is_told_that_it_is_in_no_cloud(dist
         assert "local" in Path(reporter.environ()[name], "ray_bootstrap_config.yaml").read_text()
 
 
+def test_ray_starts_again_after_a_shutdown(distributed):
+    distributed.ray.shutdown()
+    distributed.start_ray()
+    assert distributed.ray.get(distributed.ray.put(7)) == 7
+
+
 def test_the_command_writes_the_single_process_results(small_onnx, photos, tmp_path, distributed):
     (photos / "broken.jpg").write_text("broken")
     done = invoke(main, small_onnx, photos, "--ray", "--json", tmp_path / "out")
